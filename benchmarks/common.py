@@ -1,0 +1,99 @@
+"""What the benchmark scripts share: data, trained models, pass counting and result files."""
+
+import argparse
+import json
+import os
+import platform
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+import pcrobust
+from pcrobust import models
+
+HERE = Path(__file__).parent
+WEIGHTS, RESULTS, CACHE = HERE / "weights", HERE / "results", HERE / "cache"
+HELD_OUT = 1000  # the last training clouds: no model is trained on them
+BACKDOOR_TARGET = 30
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+ARCHITECTURES = {
+    "pointnet": models.PointNet,
+    "pointnet2": models.PointNet2,
+    "dgcnn": models.DGCNN,
+    "pointconv": models.PointConv,
+    "transformer": models.PatchTransformer,
+}
+
+
+def parser(description):
+    result = argparse.ArgumentParser(description=description)
+    folder = os.environ.get("PCROBUST_DATA")
+    result.add_argument("--data", type=Path, default=folder, required=not folder, help="holds modelnet40_1024/")
+    return result
+
+
+def tensors(dataset):
+    clouds, labels = zip(*dataset)
+    return torch.stack(clouds), torch.tensor(labels)
+
+
+def modelnet(data, split, count=None):
+    """(points, labels) of "train", "held-out" or "test"."""
+    dataset = pcrobust.load_dataset(data / "modelnet40_1024", "test" if split == "test" else "train")
+    rows = range(len(dataset))
+    rows = {"train": rows[:-HELD_OUT], "held-out": rows[-HELD_OUT:], "test": rows}[split]
+    return tensors(dataset[row] for row in rows[:count])
+
+
+def build(name, num_classes):
+    """A name is an architecture, then optionally a hyphen and how it was trained."""
+    return ARCHITECTURES[name.partition("-")[0]](num_classes)
+
+
+def trained(name):
+    """A model from weights/, or one's own as `package.module:factory`."""
+    if ":" in name:
+        from pcrobust.loading import load_model
+
+        return load_model(name).to(DEVICE).eval()
+    state = load_file(WEIGHTS / f"{name}.safetensors")
+    model = build(name, len(state["head.2.bias"]))
+    model.load_state_dict(state)
+    return model.to(DEVICE).eval()
+
+
+class Counted(nn.Module):
+    """Counts the clouds that pass through a model, forwards or backwards."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model, self.passes = model, 0
+
+    def forward(self, points):
+        self.count(points)
+        if points.requires_grad:
+            points.register_hook(self.count)
+        return self.model(points)
+
+    def count(self, points):
+        self.passes += len(points)
+
+
+def hardware():
+    cores = f"{os.cpu_count()} {platform.machine()} cores"
+    return f"{torch.cuda.get_device_name()}, {cores}" if DEVICE == "cuda" else cores
+
+
+def save_result(name, content):
+    path = RESULTS / f"{name}.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    words = [word for word in sys.argv if not word.startswith("--data")]
+    path.write_text(json.dumps({"command": " ".join(["python", *words]), "hardware": hardware(), **content}) + "\n")
+
+
+def load_result(name):
+    return json.loads((RESULTS / f"{name}.json").read_text())

@@ -1,0 +1,252 @@
+"""The one module that knows how to call a user's model."""
+
+import copy
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from pcrobust._arguments import Arguments, channels_last
+from pcrobust._checks import Batch
+from pcrobust._outputs import Answer, log_probabilities, scores_of, stack_scores
+from pcrobust._random import seeded_globals
+from pcrobust._tracing import Tap, Trace
+from pcrobust.sampling import resize
+
+Model = Callable[..., Any]
+
+_POINTS_A_CALL = {"cpu": 6144, "cuda": 2**18}  # on the CPU, activations that stay in cache run several times faster
+_lock = threading.RLock()  # modes and global generators are shared by all threads
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
+
+
+@contextmanager
+def repeatable(seed: int = 0) -> Iterator[None]:
+    """Make a user's random code give the same result each time, and leave the global random state alone."""
+    with _lock, seeded_globals(seed):
+        yield
+
+
+@contextmanager
+def in_mode(modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
+    modes = [(part, part.training) for module in modules for part in module.modules() if hasattr(part, "training")]
+    try:
+        for module in modules:
+            if training or any(mode for _, mode in modes):
+                module.train(training)
+        yield
+    finally:
+        for part, mode in modes:
+            if part.training != mode:
+                part.training = mode
+
+
+def check_model(model: Any) -> None:
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"model must be an nn.Module instance or another callable, got {type(model).__name__}")
+
+
+def unwrap(model: Model) -> Model:
+    """Replicas would hide the pass from a trace, and wait for ranks that make other calls."""
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    return model
+
+
+def modules_of(model: Any) -> list[nn.Module]:
+    """The model itself, or the modules that a lambda, method or partial refers to."""
+    if isinstance(model, nn.Module):
+        return [model]
+    if isinstance(model, functools.partial):
+        found = [*modules_of(model.func), *model.args, *model.keywords.values()]
+    elif inspect.isfunction(model):
+        variables = inspect.getclosurevars(model)
+        found = [*variables.nonlocals.values(), *variables.globals.values()]
+    else:
+        found = [getattr(model, "__self__", None)]
+    return [value for value in found if isinstance(value, nn.Module)]
+
+
+def by_size(clouds: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
+    """Clouds of equal size as batches, each with its positions in `clouds`."""
+    groups = defaultdict(list)
+    for position, cloud in enumerate(clouds):
+        groups[len(cloud)].append(position)
+    for positions in groups.values():
+        yield positions, torch.stack([clouds[position] for position in positions])
+
+
+class Traced(NamedTuple):
+    """A differentiable pass. The model may have seen repeated points or clouds after those of `points`."""
+
+    points: Tensor
+    scores: Tensor
+    trace: Trace
+    features: Tensor | None  # (B,M,channels), of the layer that was asked for
+
+
+@dataclass
+class Classifier:
+    """A user's model behind one interface: channels-last clouds of any size in, class scores out."""
+
+    model: Model
+    channels_first: bool = False
+    forward: Model | None = None
+    sizes: Sequence[int] = ()  # for each input cloud, a point count that the model is known to take
+    dtype: torch.dtype | None = None
+    arguments: Arguments = field(default_factory=Arguments)
+    passes: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))  # for each input cloud
+
+    def __post_init__(self) -> None:
+        check_model(self.model)
+        self.model = unwrap(self.model)
+        self.modules = modules_of(self.model)
+        weights = [t for module in self.modules for t in chain(module.parameters(), module.buffers())]
+        self.weight = next((weight for weight in weights if weight.is_floating_point()), None)
+        self._inference_only = any(weight.is_inference() for weight in weights)
+
+    @classmethod
+    def bind(
+        cls, model: Model, points: Any, channels_first: bool | None, forward: Model | None
+    ) -> tuple["Classifier", Batch]:
+        """For points in the model's own layout."""
+        check_model(model)
+        batch, first = channels_last(points, channels_first)
+        return cls(model, first, forward, [batch.points.shape[1]] * len(batch.points)), batch
+
+    @classmethod
+    def discover(cls, model: Model, cloud: Tensor, channels_first: bool | None, forward: Model | None) -> "Classifier":
+        """For channels-last data: find the model's layout by calling it on one (N,C) cloud."""
+        # A model that slices its channels may accept the wrong layout, and then sees only the first few points.
+        trial = torch.stack([cloud, torch.cat([cloud[:16], cloud[16:].flip(-1) * 0.5])])
+        accepted, errors = [], []
+        for first in (False, True) if channels_first is None else (channels_first,):
+            classifier = cls(model, first, forward, [len(cloud)])
+            try:
+                with torch.no_grad():
+                    scores = scores_of(classifier._call(classifier.to_device(trial), [0, 0])[0])
+            except Exception as error:
+                errors.append(f"as {'(B, C, N)' if first else '(B, N, C)'}, {type(error).__name__}: {error}")
+                continue
+            if not torch.allclose(scores[0], scores[1]):
+                return classifier
+            accepted.append(classifier)
+        if not accepted:
+            raise ValueError(
+                f"the model failed on clouds of {len(cloud)} points and {cloud.shape[1]} channels: {'; '.join(errors)}. "
+                "Check the channel count, or pass forward="
+            )
+        return accepted[0]
+
+    def to_device(self, points: Tensor) -> Tensor:
+        return points if self.weight is None else points.to(self.weight.device)
+
+    def invoke(self, points: Tensor, owners: Sequence[int] = (), watch: bool = False) -> tuple[Any, Trace | None]:
+        """One plain call on a (B,N,C) batch, in whatever mode the model is."""
+        points, args, kwargs = self.arguments.unpack(self.to_device(points), owners)
+        inputs = (points.mT if self.channels_first else points).to(self._input_dtype(points))
+        inputs = inputs.clone(memory_format=torch.contiguous_format)  # some models write into their input
+        call = self.model if self.forward is None else functools.partial(self.forward, self.model)
+        trace = Trace(inputs, points.shape[1]) if watch else None
+        with ExitStack() as stack:
+            if trace:
+                if "torch._dynamo" in sys.modules:
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                stack.enter_context(torch.jit.optimized_execution(False))
+                stack.enter_context(trace)
+            output = call(inputs, *args, **kwargs)
+        scores = scores_of(output)
+        if scores.ndim != 2 or len(scores) != len(points) or not scores.is_floating_point():
+            raise ValueError(
+                f"the model must return (B, classes) scores, but gave {tuple(scores.shape)} of {scores.dtype} for "
+                f"{len(points)} clouds; adapt it with forward=lambda model, points: ..."
+            )
+        return output, trace
+
+    def _input_dtype(self, points: Tensor) -> torch.dtype:
+        if self.weight is not None and not torch.is_autocast_enabled(points.device.type):
+            return self.weight.dtype
+        dtype = self.dtype or points.dtype
+        return self.weight.dtype if self.weight is not None and dtype == torch.float64 else dtype
+
+    def _call(self, points: Tensor, owners: Sequence[int], watch: bool = False) -> tuple[Any, Trace | None]:
+        """Call in eval mode. A model that refuses this size, or a lone cloud, gets repeats of what is there."""
+        count, errors = points.shape[1], []
+        sizes = dict.fromkeys([count, self.sizes[owners[0]]] if self.sizes else [count])
+        for size, copies in ((size, copies) for size in sizes for copies in ((1, 2) if len(points) == 1 else (1,))):
+            try:
+                with repeatable(), in_mode(self.modules, False):
+                    result = self.invoke(resize(points, size).repeat(copies, 1, 1), [*owners] * copies, watch)
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:
+                errors.append(error)
+            else:
+                self.count_pass(owners)
+                return result
+        raise errors[0]
+
+    def count_pass(self, owners: Sequence[int]) -> None:
+        for owner in owners:
+            self.passes[owner] += 1
+
+    def chunks(self, points: Tensor, owners: Sequence[int] | None = None) -> Iterator[tuple[Tensor, Sequence[int]]]:
+        """Split a batch into calls of a good size. `owners` says which input cloud each row is a view of."""
+        owners = range(len(points)) if owners is None else owners
+        device = (points if self.weight is None else self.weight).device.type
+        step = max(2, _POINTS_A_CALL.get(device, 2**16) // points.shape[1])
+        for start in range(0, len(points), step):
+            yield points[start : start + step], owners[start : start + step]
+
+    def run(self, clouds: Sequence[Tensor], owners: Sequence[int] | None = None) -> list[Answer]:
+        """The model's answer for each (N,C) cloud. Gradients flow as the caller's grad mode says."""
+        owners = range(len(clouds)) if owners is None else owners
+        answers: dict[int, Answer] = {}
+        for positions, batch in by_size([self._round(cloud, owner) for cloud, owner in zip(clouds, owners)]):
+            for chunk, places in self.chunks(batch, positions):
+                output = self._call(chunk, [owners[place] for place in places])[0]
+                answers.update({place: Answer(output, row) for row, place in enumerate(places)})
+        return [answers[position] for position in range(len(clouds))]
+
+    def _round(self, cloud: Tensor, owner: int) -> Tensor:
+        """On a GPU, an edited cloud is padded to one of 16 sizes an octave, so that a batch stays a batch."""
+        if not cloud.is_cuda or not self.sizes or len(cloud) == self.sizes[owner]:
+            return cloud
+        step = 2 ** max(len(cloud).bit_length() - 5, 0)
+        return resize(cloud, -(-len(cloud) // step) * step)
+
+    def log_probs(self, clouds: Sequence[Tensor], owners: Sequence[int] | None = None) -> Tensor:
+        with torch.no_grad():
+            return log_probabilities(stack_scores(self.run(clouds, owners))).to(clouds[0].device)
+
+    @contextmanager
+    def traced(self, points: Tensor, owners: Sequence[int], layer: nn.Module | str | None = None) -> Iterator[Traced]:
+        """A watched pass that can be differentiated, even under `inference_mode` and with frozen weights."""
+        with torch.inference_mode(False), torch.enable_grad():
+            model, layer = copy.deepcopy((self.model, layer)) if self._inference_only else (self.model, layer)
+            classifier = replace(self, model=model, arguments=self.arguments.outside_inference_mode())
+            tap = None if layer is None else Tap(classifier.modules, layer)
+            leaf = points.detach().clone().requires_grad_()
+            torch.clear_autocast_cache()  # it may hold weights that were cast in inference mode
+            with _lock, tap or nullcontext():
+                output, trace = classifier._call(leaf, owners, watch=True)
+            assert trace is not None
+            yield Traced(leaf, scores_of(output), trace, tap and tap.features(trace, self.channels_first))

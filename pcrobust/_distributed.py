@@ -1,0 +1,43 @@
+"""Sharing work between the processes that `torchrun` starts."""
+
+import atexit
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, distributed
+
+
+class World(NamedTuple):
+    rank: int = 0
+    size: int = 1
+
+    def sum_(self, tensors: Iterable[Tensor]) -> None:
+        """Replace each tensor by its sum over all ranks, in one message."""
+        if self.size > 1 and (tensors := list(tensors)):
+            flat = _for_backend(torch.cat([tensor.flatten() for tensor in tensors]))
+            distributed.all_reduce(flat)
+            for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors])):
+                tensor.copy_(total.view_as(tensor))
+
+    def share_(self, tensors: Iterable[Tensor]) -> None:
+        """Replace each tensor by that of rank 0."""
+        for tensor in tensors if self.size > 1 else ():
+            shared = _for_backend(tensor.detach().contiguous())
+            distributed.broadcast(shared, 0)
+            tensor.detach().copy_(shared)
+
+
+def _for_backend(tensor: Tensor) -> Tensor:
+    return tensor.cuda() if distributed.get_backend() == "nccl" else tensor
+
+
+def join() -> World:
+    """The user's process group, or a new one under `torchrun`, or else this process alone."""
+    if not distributed.is_available():
+        return World()
+    if not distributed.is_initialized() and "TORCHELASTIC_RUN_ID" in os.environ:
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo")
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    return World(distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else World()

@@ -1,0 +1,27 @@
+"""Parallel loops for kernels that release the GIL. Numba's own pool is safe neither for threads nor for forks."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_WORTH_A_THREAD = 2000  # points of work that repay starting one
+
+
+def parallel_map(function: Callable[[Item], Result], items: Sequence[Item], work: int) -> list[Result]:
+    """Map over as many threads as torch uses. `work` is roughly the number of points handled in all."""
+    threads = min(torch.get_num_threads(), len(items), work // _WORTH_A_THREAD)
+    if threads <= 1:
+        return [function(item) for item in items]
+
+    def share(thread: int) -> list[Result]:
+        return [function(item) for item in items[thread::threads]]
+
+    with ThreadPoolExecutor(threads - 1) as pool:
+        others = pool.map(share, range(1, threads))
+        shares = [share(0), *others]
+    return [shares[index % threads][index // threads] for index in range(len(items))]

@@ -1,0 +1,90 @@
+"""Building blocks of the reference models. Everything is channels-last."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from pcrobust.neighbors import nearest
+from pcrobust.ordering import take
+from pcrobust.sampling import farthest, resize
+
+
+class PointNorm(nn.BatchNorm1d):
+    """Batch normalisation of the last axis."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.reshape(-1, input.shape[-1])).view(input.shape)
+
+
+def mlp(*widths: int) -> nn.Sequential:
+    """Linear, batch norm and ReLU for each pair of widths, shared by all points."""
+    layers: list[nn.Module] = []
+    for before, after in pairwise(widths):
+        layers += [nn.Linear(before, after, bias=False), PointNorm(after), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers)
+
+
+def head(features: int, hidden: int, num_classes: int) -> nn.Sequential:
+    return nn.Sequential(mlp(features, hidden), nn.Dropout(0.3), nn.Linear(hidden, num_classes))
+
+
+def coordinates(points: Tensor, at_least: int = 1) -> Tensor:
+    """The xyz of a (B,N,C) batch, with points repeated if there are too few to group."""
+    if points.ndim != 3 or points.shape[-1] < 3 or points.shape[-1] > max(16, points.shape[1]):
+        raise ValueError(f"points must have shape (B, N, C) with xyz first, got {tuple(points.shape)}")
+    return resize(points[..., :3], max(at_least, points.shape[1]))
+
+
+def group(xyz: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
+    """`count` farthest-point centres (B,count,3), and the indices (B,count,size) of their nearest points."""
+    centres = take(xyz, farthest(xyz, count))
+    return centres, nearest(xyz, size, centres).indices
+
+
+class EdgeConv(nn.Module):
+    """max over neighbours j of A·x_j + B·x_i, which spans the same maps as an edge's (x_j − x_i, x_i).
+
+    Both products come before the gather, so nothing is multiplied k times.
+    """
+
+    def __init__(self, before: int, after: int) -> None:
+        super().__init__()
+        self.edge, self.centre = nn.Linear(before, after, bias=False), nn.Linear(before, after, bias=False)
+        self.edge_norm, self.norm = PointNorm(after), PointNorm(after)
+
+    def forward(self, features: Tensor, neighbors: Tensor) -> Tensor:
+        projected = self.edge(features)
+        edges = self.edge_norm(take(projected, neighbors).amax(2) - projected)
+        return nn.functional.leaky_relu(edges + self.norm(self.centre(features)), 0.2)
+
+
+class EdgeEncoder(nn.Module):
+    """Stacked EdgeConvs, concatenated and mixed to (B,N,`features`). With `dynamic`, each finds its own graph."""
+
+    def __init__(self, widths: Sequence[int], features: int, k: int, dynamic: bool = True) -> None:
+        super().__init__()
+        self.k, self.dynamic = k, dynamic
+        self.layers = nn.ModuleList(EdgeConv(before, after) for before, after in pairwise([3, *widths]))
+        self.mix = mlp(sum(widths), features)
+
+    def forward(self, points: Tensor) -> Tensor:
+        features = coordinates(points, self.k)
+        neighbors, outputs = nearest(features, self.k, features).indices, []
+        for depth, layer in enumerate(self.layers):
+            if depth and self.dynamic:
+                neighbors = self._feature_neighbors(features.detach())
+            features = layer(features, neighbors)
+            outputs.append(features)
+        return self.mix(torch.cat(outputs, -1))
+
+    def _feature_neighbors(self, features: Tensor) -> Tensor:
+        clouds = max(1, (2**27 if features.is_cuda else 2**21) // features.shape[1] ** 2)  # at a time
+        with torch.autocast(features.device.type, enabled=False):
+            return torch.cat([
+                torch.baddbmm(part.square().sum(-1)[:, None], part, part.mT, alpha=-2)
+                .topk(self.k, largest=False, sorted=False)
+                .indices
+                for part in features.float().split(clouds)
+            ])  # fmt: skip

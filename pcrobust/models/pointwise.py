@@ -1,0 +1,31 @@
+"""Classifiers that pool over every input point."""
+
+import torch
+from torch import Tensor, nn
+
+from pcrobust.models.layers import EdgeEncoder, coordinates, head, mlp
+
+
+class PointNet(nn.Module):
+    """PointNet (Qi et al. 2017) without T-Nets. It pools 16·`width` channels, so `width=64` is the published size."""
+
+    def __init__(self, num_classes: int = 40, *, width: int = 32) -> None:
+        super().__init__()
+        self.features = mlp(3, width, 2 * width, 2 * width, 16 * width)
+        self.head = head(16 * width, 8 * width, num_classes)
+
+    def forward(self, points: Tensor) -> Tensor:
+        return self.head(self.features(coordinates(points)).amax(1))
+
+
+class DGCNN(nn.Module):
+    """DGCNN (Wang et al. 2019) with three EdgeConvs, whose graph is rebuilt in feature space before each."""
+
+    def __init__(self, num_classes: int = 40, *, width: int = 32, k: int = 16) -> None:
+        super().__init__()
+        self.features = EdgeEncoder([width, width, 2 * width], 12 * width, k)
+        self.head = head(24 * width, 8 * width, num_classes)
+
+    def forward(self, points: Tensor) -> Tensor:
+        features = self.features(points)
+        return self.head(torch.cat([features.amax(1), features.mean(1)], -1))

@@ -1,0 +1,63 @@
+"""Farthest-point sampling, and bringing a cloud to an exact size."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcrobust._checks import Points, as_batch, check_int, to_host, widen
+from pcrobust._threads import parallel_map
+from pcrobust.ordering import canonical_order, shuffled_order, take
+
+
+def farthest_point_sample(points: Points, count: int) -> Any:
+    """Pick `count` distinct indices (B,count), each the farthest point from those before it.
+
+    The start is the point farthest from the centroid, and ties go to the lowest coordinates, so the order of the input
+    does not matter.
+
+    >>> farthest_point_sample(torch.tensor([[0.0, 0, 0], [1, 0, 0], [5, 0, 0]]), 2).tolist()
+    [2, 0]
+    """
+    batch = as_batch(points)
+    count = check_int(count, "count", 1, batch.points.shape[1], "the number of points")
+    return batch.restore(farthest(batch.xyz, count))
+
+
+def farthest(xyz: Tensor, count: int) -> Tensor:
+    """`farthest_point_sample` for a batch that is already checked."""
+    if xyz.device.type != "cpu":
+        return _farthest_on_device(widen(xyz.detach()), count)
+    from pcrobust import _kdtree
+
+    clouds, chosen = np.ascontiguousarray(to_host(xyz), np.float64), np.empty((len(xyz), count), np.int64)
+    work = xyz[..., 0].numel() * count // 256
+    parallel_map(lambda cloud: _kdtree.farthest(clouds[cloud], chosen[cloud]), range(len(xyz)), work)
+    return torch.from_numpy(chosen)
+
+
+def _farthest_on_device(xyz: Tensor, count: int) -> Tensor:
+    order = canonical_order(xyz)
+    xyz = take(xyz, order)
+    gaps = torch.full_like(xyz[..., :1], torch.inf)
+    chosen = [torch.linalg.vector_norm(xyz - xyz.mean(1, keepdim=True), dim=-1, keepdim=True).argmax(1, keepdim=True)]
+    for _ in range(count - 1):
+        offsets = xyz - xyz.gather(1, chosen[-1].expand(-1, 1, 3))
+        gaps = gaps.minimum(torch.linalg.vector_norm(offsets, dim=-1, keepdim=True)).scatter_(1, chosen[-1], -1.0)
+        chosen.append(gaps.argmax(1, keepdim=True))
+    return order.gather(1, torch.cat(chosen, 1)[..., 0])
+
+
+def resize(points: Tensor, size: int) -> Tensor:
+    """Bring (...,N,C) to `size` points: an even draw of them, or all of them and then repeats, never zeros."""
+    count = points.shape[-2]
+    if count == size:
+        return points
+    order = shuffled_order(points, seed=0)
+    if size < count:
+        indices = order[..., :size].sort().values
+    else:
+        places = torch.arange(size, device=points.device)
+        indices = torch.where(places < count, places, order[..., places % count])
+    return points.take_along_dim(indices[..., None], -2)

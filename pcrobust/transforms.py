@@ -1,0 +1,70 @@
+"""Moving points together with their other channels."""
+
+import torch
+from torch import Tensor
+
+from pcrobust._checks import widen
+from pcrobust.neighbors import nearest
+from pcrobust.ordering import take
+
+
+def rotation(angles: Tensor) -> Tensor:
+    """Rz·Ry·Rx (...,3,3) for `angles` (...,3) about x, y and z, in radians."""
+    (cx, cy, cz), (sx, sy, sz) = angles.cos().unbind(-1), angles.sin().unbind(-1)
+    rows = [
+        [cz * cy, cz * sy * sx - sz * cx, cz * sy * cx + sz * sx],
+        [sz * cy, sz * sy * sx + cz * cx, sz * sy * cx - cz * sx],
+        [-sy, cy * sx, cy * cx],
+    ]
+    return torch.stack([entry for row in rows for entry in row], -1).unflatten(-1, (3, 3))
+
+
+def product(vectors: Tensor, matrices: Tensor) -> Tensor:
+    """`vectors @ matrices` in full precision, whatever autocast says."""
+    with torch.autocast(vectors.device.type, enabled=False):
+        return widen(vectors) @ matrices.to(widen(vectors[..., :0]))
+
+
+def transform(points: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply row vectors (...,N,C) by `matrices` (...,3,3). Normals follow their surface.
+
+    Three adjacent channels are normals if they have unit length and a negative value, which no colour has.
+    """
+    xyz = product(points[..., :3], matrices).to(points.dtype)
+    rest, free_from = points[..., 3:], torch.tensor(0)
+    for start in range(rest.shape[-1] - 2):
+        triple = widen(rest[..., start : start + 3])
+        unit = ((triple.norm(dim=-1) - 1).abs() < 0.02).float().mean(-1) > 0.9
+        found = unit & (triple.flatten(-2).amin(-1) < 0) & (start >= free_from)
+        free_from = torch.where(found, start + 3, free_from)
+        if found.any():
+            turned = torch.nn.functional.normalize(product(triple, torch.linalg.pinv(matrices).mT), dim=-1)
+            turned = torch.where(found[..., None, None], turned, triple).to(rest.dtype)
+            rest = torch.cat([rest[..., :start], turned, rest[..., start + 3 :]], -1)
+    return torch.cat([xyz, rest], -1) if rest.shape[-1] else xyz
+
+
+def with_xyz(points: Tensor, xyz: Tensor) -> Tensor:
+    xyz = xyz.to(points.dtype)
+    return xyz if points.shape[-1] == 3 else torch.cat([xyz, points[..., 3:]], -1)
+
+
+def with_channels(new: Tensor, points: Tensor) -> Tensor:
+    """Complete `new` (B,M,c) to the C channels of `points` (B,N,C), from the nearest of those."""
+    new = new.to(points)
+    if new.shape[-1] >= points.shape[-1]:
+        return new
+    sources = nearest(points[..., :3], 1, new[..., :3]).indices[..., 0]
+    return torch.cat([new, take(points, sources)[..., new.shape[-1] :]], -1)
+
+
+def append(points: Tensor, xyz: Tensor) -> Tensor:
+    return torch.cat([points, with_channels(xyz, points)], 1)
+
+
+def to_unit_sphere(points: Tensor) -> Tensor:
+    """Centre on the mean, and scale the farthest point to length 1."""
+    xyz = widen(points[..., :3])
+    xyz = xyz - xyz.mean(-2, keepdim=True)
+    radius = xyz.square().sum(-1, keepdim=True).amax(-2, keepdim=True).sqrt()
+    return with_xyz(points, xyz / torch.where(radius > 0, radius, 1))
