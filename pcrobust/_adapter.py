@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import chain
+from itertools import chain, product
 from typing import Any, NamedTuple
 
 import torch
@@ -21,7 +21,7 @@ from pcrobust._checks import Batch
 from pcrobust._outputs import Answer, log_probabilities, scores_of, stack_scores
 from pcrobust._random import seeded_globals
 from pcrobust._tracing import Tap, Trace
-from pcrobust.sampling import resize
+from pcrobust.sampling import pad, resize
 
 Model = Callable[..., Any]
 
@@ -113,6 +113,8 @@ class Classifier:
     sizes: Sequence[int] = ()  # for each input cloud, a point count that the model is known to take
     dtype: torch.dtype | None = None
     arguments: Arguments = field(default_factory=Arguments)
+    device: torch.device | None = None  # of a model that has no weights to show it
+    always_resize: bool = False  # to `sizes`, without trying a cloud's own count first
     passes: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))  # for each input cloud
 
     def __post_init__(self) -> None:
@@ -121,6 +123,7 @@ class Classifier:
         self.modules = modules_of(self.model)
         weights = [t for module in self.modules for t in chain(module.parameters(), module.buffers())]
         self.weight = next((weight for weight in weights if weight.is_floating_point()), None)
+        self.device = self.device if self.weight is None else self.weight.device
         self._inference_only = any(weight.is_inference() for weight in weights)
 
     @classmethod
@@ -133,13 +136,21 @@ class Classifier:
         return cls(model, first, forward, [batch.points.shape[1]] * len(batch.points)), batch
 
     @classmethod
-    def discover(cls, model: Model, cloud: Tensor, channels_first: bool | None, forward: Model | None) -> "Classifier":
+    def discover(
+        cls,
+        model: Model,
+        cloud: Tensor,
+        channels_first: bool | None,
+        forward: Model | None,
+        size: int | None = None,
+        likely_first: bool | None = None,
+    ) -> "Classifier":
         """For channels-last data: find the model's layout by calling it on one (N,C) cloud."""
         # A model that slices its channels may accept the wrong layout, and then sees only the first few points.
         trial = torch.stack([cloud, torch.cat([cloud[:16], cloud[16:].flip(-1) * 0.5])])
         accepted, errors = [], []
-        for first in (False, True) if channels_first is None else (channels_first,):
-            classifier = cls(model, first, forward, [len(cloud)])
+        for first in (bool(likely_first), not likely_first) if channels_first is None else (channels_first,):
+            classifier = cls(model, first, forward, [size or len(cloud)], always_resize=bool(size))
             try:
                 with torch.no_grad():
                     scores = scores_of(classifier._call(classifier.to_device(trial), [0, 0])[0])
@@ -157,7 +168,7 @@ class Classifier:
         return accepted[0]
 
     def to_device(self, points: Tensor) -> Tensor:
-        return points if self.weight is None else points.to(self.weight.device)
+        return points.to(self.device or points.device)
 
     def invoke(self, points: Tensor, owners: Sequence[int] = (), watch: bool = False) -> tuple[Any, Trace | None]:
         """One plain call on a (B,N,C) batch, in whatever mode the model is."""
@@ -190,8 +201,9 @@ class Classifier:
     def _call(self, points: Tensor, owners: Sequence[int], watch: bool = False) -> tuple[Any, Trace | None]:
         """Call in eval mode. A model that refuses this size, or a lone cloud, gets repeats of what is there."""
         count, errors = points.shape[1], []
-        sizes = dict.fromkeys([count, self.sizes[owners[0]]] if self.sizes else [count])
-        for size, copies in ((size, copies) for size in sizes for copies in ((1, 2) if len(points) == 1 else (1,))):
+        known = self.sizes[owners[0]] if self.sizes else count
+        sizes = [known] if self.always_resize or known == count else [count, known]
+        for size, copies in product(sizes, (1, 2) if len(points) == 1 else (1,)):
             try:
                 with repeatable(), in_mode(self.modules, False):
                     result = self.invoke(resize(points, size).repeat(copies, 1, 1), [*owners] * copies, watch)
@@ -211,27 +223,31 @@ class Classifier:
     def chunks(self, points: Tensor, owners: Sequence[int] | None = None) -> Iterator[tuple[Tensor, Sequence[int]]]:
         """Split a batch into calls of a good size. `owners` says which input cloud each row is a view of."""
         owners = range(len(points)) if owners is None else owners
-        device = (points if self.weight is None else self.weight).device.type
-        step = max(2, _POINTS_A_CALL.get(device, 2**16) // points.shape[1])
+        step = max(2, _POINTS_A_CALL.get(self.to_device(points[:0]).device.type, 2**16) // points.shape[1])
         for start in range(0, len(points), step):
             yield points[start : start + step], owners[start : start + step]
+
+    def batches(self, clouds: Sequence[Tensor], owners: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
+        """`by_size`, but for a GPU an edited cloud is padded to one of 8 sizes an octave, so a batch stays a batch."""
+        if not clouds or not self.sizes or (self.device or clouds[0].device).type == "cpu":
+            yield from by_size(clouds)
+            return
+        groups = defaultdict(list)
+        for position, (cloud, owner) in enumerate(zip(clouds, owners)):
+            step = 1 if len(cloud) == self.sizes[owner] else 2 ** max(len(cloud).bit_length() - 4, 0)
+            groups[-(-len(cloud) // step) * step].append(position)
+        for size, positions in groups.items():
+            yield positions, pad([clouds[position] for position in positions], size)
 
     def run(self, clouds: Sequence[Tensor], owners: Sequence[int] | None = None) -> list[Answer]:
         """The model's answer for each (N,C) cloud. Gradients flow as the caller's grad mode says."""
         owners = range(len(clouds)) if owners is None else owners
         answers: dict[int, Answer] = {}
-        for positions, batch in by_size([self._round(cloud, owner) for cloud, owner in zip(clouds, owners)]):
+        for positions, batch in self.batches(clouds, owners):
             for chunk, places in self.chunks(batch, positions):
                 output = self._call(chunk, [owners[place] for place in places])[0]
                 answers.update({place: Answer(output, row) for row, place in enumerate(places)})
         return [answers[position] for position in range(len(clouds))]
-
-    def _round(self, cloud: Tensor, owner: int) -> Tensor:
-        """On a GPU, an edited cloud is padded to one of 16 sizes an octave, so that a batch stays a batch."""
-        if not cloud.is_cuda or not self.sizes or len(cloud) == self.sizes[owner]:
-            return cloud
-        step = 2 ** max(len(cloud).bit_length() - 5, 0)
-        return resize(cloud, -(-len(cloud) // step) * step)
 
     def log_probs(self, clouds: Sequence[Tensor], owners: Sequence[int] | None = None) -> Tensor:
         with torch.no_grad():

@@ -21,7 +21,9 @@ def is_channels_first(shape: Sequence[int], channels_first: bool | None = None, 
         return bool(channels_first)
     first, last = shape[-2:]
     if first in _PLAUSIBLE_CHANNELS and last in _PLAUSIBLE_CHANNELS:
-        raise ValueError(f"the layout of {name} with shape {tuple(shape)} is ambiguous; pass channels_first=True or False")
+        raise ValueError(
+            f"the layout of {name} with shape {tuple(shape)} is ambiguous; pass channels_first=True or False"
+        )
     return first in _PLAUSIBLE_CHANNELS or 3 <= first < last
 
 
@@ -30,6 +32,23 @@ def channels_last(points: Any, channels_first: bool | None = None, name: str = "
     tensor = as_tensor(points, name)
     first = tensor.ndim in (2, 3) and is_channels_first(tensor.shape, channels_first, name)
     return as_batch(tensor.mT if first else tensor, name)._replace(numpy=not isinstance(points, Tensor)), first
+
+
+def clouds_of(points: Any, channels_first: bool | None) -> tuple[list[Tensor], bool, bool]:
+    """A batch, one cloud or a list as (N,C) clouds; whether they were channels-first; whether it was one cloud."""
+    if not isinstance(points, list | tuple):
+        batch, first = channels_last(points, channels_first)
+        return list(batch.points), first, batch.single
+    tensors = [as_tensor(cloud, f"points[{index}]") for index, cloud in enumerate(points)]
+    if not tensors or any(cloud.ndim != 2 for cloud in tensors):
+        raise ValueError(
+            f"points must be a non-empty list of 2-d clouds, got shapes {[tuple(t.shape) for t in tensors]}"
+        )
+    first = is_channels_first(max(tensors, key=Tensor.numel).shape, channels_first)
+    clouds = [channels_last(cloud, first, f"points[{index}]")[0].points[0] for index, cloud in enumerate(tensors)]
+    if len({(cloud.shape[1], cloud.dtype, cloud.device) for cloud in clouds}) > 1:
+        raise ValueError("the clouds in points must agree in channels, dtype and device")
+    return clouds, first, False
 
 
 class _PerPoint(NamedTuple):
@@ -52,11 +71,18 @@ class Arguments:
 
     @classmethod
     def pack(
-        cls, clouds: Sequence[Tensor], channels_first: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
+        cls,
+        clouds: Sequence[Tensor],
+        channels_first: bool,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        single: bool,
     ) -> tuple["Arguments", list[Tensor]]:
         """Sort the arguments by kind, and append the per-point ones to the (N,C) clouds."""
         channels, values = clouds[0].shape[1], {}
         for key, value in (*enumerate(args), *kwargs.items()):
+            if single and isinstance(value, Tensor) and value.shape[:1] != (1,):
+                value = value[None]
             batched = value.ndim > 0 if isinstance(value, Tensor) else isinstance(value, list | tuple)
             parts = list(value) if batched and len(value) == len(clouds) else []
             axis = _point_axis(parts, clouds, channels_first)

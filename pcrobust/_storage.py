@@ -1,8 +1,10 @@
 """Files that users keep: written atomically, versioned, and never unpickled."""
 
+import hashlib
 import json
 import os
 import pickle
+import re
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,6 +17,7 @@ from torch import Tensor
 PathLike = str | os.PathLike[str]
 
 FORMAT_VERSION = 1
+_STATE_KEYS = ("state_dict", "model_state_dict", "model", "base_model", "module", "net", "cls_model")
 
 
 @contextmanager
@@ -101,3 +104,32 @@ def load_checkpoint(path: PathLike) -> Any:
             return load_file(path)
         with torch.serialization.safe_globals(inert):
             return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def state_of(checkpoint: Any, path: PathLike) -> dict[str, Tensor]:
+    """The weights in a checkpoint, however deeply they are nested, without the prefixes that wrappers add."""
+    found = []
+
+    def visit(value: Any, name: str) -> None:
+        if isinstance(value, Mapping) and "optim" not in name.lower():
+            tensors = {key: item for key, item in value.items() if isinstance(item, Tensor) and isinstance(key, str)}
+            found.append((sum(tensor.numel() for tensor in tensors.values()), name in _STATE_KEYS, tensors))
+            for key, item in value.items():
+                visit(item, str(key))
+
+    visit(checkpoint, "")
+    size, _, state = max(found, key=lambda entry: (entry[0] > 1 and entry[1], entry[0]), default=(0, False, {}))
+    if not size:
+        raise ValueError(f"{path} holds no weights; save them with torch.save(model.state_dict(), path)")
+    return {re.sub(r"^((module|_orig_mod)\.)+", "", key): value for key, value in state.items()}
+
+
+def digest(state: Mapping[str, Any]) -> str:
+    """Of a state dict, the same on every device."""
+    hashed = hashlib.sha256()
+    for name, value in sorted(state.items()):
+        if isinstance(value, Tensor):
+            hashed.update(
+                name.encode() + value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+            )
+    return hashed.hexdigest()

@@ -34,7 +34,9 @@ class _Objective:
 
     def trigger(self, free: Tensor) -> Trigger:
         unit = self.shape.trigger(free.to(self.centre))
-        return Trigger(unit.points * self.scale + self.centre, None if unit.shifts is None else unit.shifts * self.scale)
+        return Trigger(
+            unit.points * self.scale + self.centre, None if unit.shifts is None else unit.shifts * self.scale
+        )
 
     def margins(self, free: Tensor, rows: Tensor) -> Tensor:
         """By how much the best wrong class leads."""

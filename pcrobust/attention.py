@@ -28,7 +28,9 @@ def gradcam_point_attention(
     if labels is not None:
         labels = torch.as_tensor(labels).flatten()
         if labels.is_floating_point() or len(labels) != len(batch.points):
-            raise ValueError(f"labels must be {len(batch.points)} integers, one a cloud, got {len(labels)} of {labels.dtype}")
+            raise ValueError(
+                f"labels must be {len(batch.points)} integers, one a cloud, got {len(labels)} of {labels.dtype}"
+            )
     return batch.restore(attention(classifier, batch.points, labels=labels)[0].to(batch.points.dtype))
 
 

@@ -12,9 +12,9 @@ from pcrobust._adapter import Classifier, Model
 from pcrobust._checks import check_int, check_real
 from pcrobust._random import resolve_seed
 from pcrobust.batches import as_dataset, batches, fetch, is_stream
-from pcrobust.sampling import resize
+from pcrobust.sampling import fibonacci_sphere, resize
 from pcrobust.transforms import rotation, transform
-from pcrobust.triggers import Trigger, fibonacci_sphere
+from pcrobust.triggers import Trigger
 
 _TURNS = 32
 _LARGEST_TURN = math.radians(25)
@@ -22,7 +22,9 @@ _LARGEST_TURN = math.radians(25)
 
 def sphere_trigger(count: int = 30, *, radius: float = 0.05, centre: Sequence[float] = (0.5, 0.5, 0.5)) -> Trigger:
     """The backdoors' interaction trigger: a small sphere of `count` points."""
-    points = torch.tensor(centre) + check_real(radius, "radius") * fibonacci_sphere(check_int(count, "count", 1, 100_000))
+    points = torch.tensor(centre) + check_real(radius, "radius") * fibonacci_sphere(
+        check_int(count, "count", 1, 100_000)
+    )
     return Trigger(points, None, {"shape": "sphere", "budget": count, "saw_defense": False})
 
 

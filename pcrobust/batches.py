@@ -11,8 +11,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from pcrobust._arguments import channels_last, is_channels_first
 from pcrobust._checks import as_tensor
+from pcrobust._random import seeded_globals
 from pcrobust.sampling import resize
 
+_MOST_TRUSTED = 128
 _FORMS = "a Dataset or DataLoader of (points, label), or a pair (points, labels)"
 
 
@@ -46,8 +48,12 @@ def as_dataset(data: Any) -> Any:
         points, labels = data[0], as_labels(data[1])
         if len(points) != len(labels):
             raise ValueError(f"data has {len(points)} clouds but {len(labels)} labels; give one label a cloud")
-        data = list(zip(points, labels)) if isinstance(points, list) else TensorDataset(as_tensor(points, "data"), labels)
-    if isinstance(data, str | Tensor | np.ndarray | dict) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        data = (
+            list(zip(points, labels)) if isinstance(points, list) else TensorDataset(as_tensor(points, "data"), labels)
+        )
+    if isinstance(data, str | Tensor | np.ndarray | dict) or not (
+        isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    ):
         raise TypeError(f"data must be {_FORMS}, not {type(data).__name__}; open a folder with load_dataset")
     if isinstance(data, Iterator):
         raise TypeError(f"data must be {_FORMS}, which can be read more than once; wrap an iterator in list()")
@@ -87,13 +93,42 @@ def _collate(samples: Sequence[Any], indices: Sequence[int]) -> Labelled:
     return Labelled(torch.stack(clouds) if len({cloud.shape for cloud in clouds}) == 1 else clouds, labels)
 
 
+def _samples(stream: Any) -> Iterator[Any]:
+    if not isinstance(stream, DataLoader) or stream.batch_sampler is None:
+        return iter(stream)
+    return (sample for batch in stream for sample in (batch if isinstance(batch, Tensor) else zip(*batch[:2])))
+
+
 def batches(data: Any, size: int, order: Sequence[int] | None = None) -> Iterator[Labelled]:
     """Read one batch at a time. A DataLoader keeps its own order, sampler and workers."""
     if not is_stream(data):
         order = range(len(data)) if order is None else order
         yield from (fetch(data, order[start : start + size]) for start in range(0, len(order), size))
         return
-    batched = isinstance(data, DataLoader) and data.batch_sampler is not None
-    samples = enumerate((sample for batch in data for sample in zip(*batch[:2])) if batched else data)
+    samples = enumerate(_samples(data))
     while chunk := list(islice(samples, size)):
         yield _collate([sample for _, sample in chunk], [index for index, _ in chunk])
+
+
+def trusted_clouds(clean: Any, channels_first: bool | None) -> tuple[Tensor, bool | None]:
+    """`clean` as one channels-last batch of at most 128 clouds, and the model's layout if `clean` shows it."""
+    if isinstance(clean, tuple) and len(clean) == 2 and np.ndim(clean[0]) == 3:
+        clean = clean[0]
+    if isinstance(clean, Tensor | np.ndarray):
+        batch, channels_first = channels_last(clean, channels_first, "clean")
+        clouds = batch.points[_spread(len(batch.points))]
+    elif isinstance(clean, str | Iterator) or not (isinstance(clean, Iterable) or hasattr(clean, "__getitem__")):
+        raise TypeError(f"clean must be a batch of trusted clouds or a Dataset of them, not {type(clean).__name__}")
+    else:
+        items = _samples(clean) if is_stream(clean) else (clean[index] for index in _spread(len(clean)))
+        with seeded_globals(0):
+            pairs = [(item[0] if isinstance(item, tuple | list) else item, 0) for item in islice(items, _MOST_TRUSTED)]
+        clouds = _collate(pairs, range(len(pairs))).stacked() if pairs else torch.empty(0)
+    if len(clouds) < 2:
+        raise ValueError(f"clean must hold at least 2 clouds, and better a few dozen; got {len(clouds)}")
+    return clouds.detach(), channels_first
+
+
+def _spread(count: int) -> list[int]:
+    """Data sets are often sorted by class, so the first few clouds would all be alike."""
+    return np.random.default_rng(0).permutation(count)[:_MOST_TRUSTED].tolist()

@@ -49,7 +49,13 @@ def check_cvar(drop: float, steps: int, copies: int) -> None:
 
 
 def lowest_risk(
-    classifier: Classifier, points: Tensor, owners: Sequence[int] | None, drop: float, steps: int, copies: int, seed: int
+    classifier: Classifier,
+    points: Tensor,
+    owners: Sequence[int] | None,
+    drop: float,
+    steps: int,
+    copies: int,
+    seed: int,
 ) -> tuple[Tensor, Tensor]:
     """The keep mask, and each point's risk when it was last assessed."""
     generator = torch.Generator().manual_seed(seed)

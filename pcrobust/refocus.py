@@ -150,7 +150,9 @@ def _pooled_influence(traced: Traced, poolings: list[Pooling]) -> Influence:
     return Influence(lengths(gradient[..., :3]), "gradient of the winning patch activations")
 
 
-def _layer_influence(classifier: Classifier, points: Tensor, owners: Sequence[int], layer: nn.Module | str) -> Influence:
+def _layer_influence(
+    classifier: Classifier, points: Tensor, owners: Sequence[int], layer: nn.Module | str
+) -> Influence:
     batch, count = points.shape[:2]
     with classifier.traced(points, owners, layer) as traced:
         assert traced.features is not None

@@ -1,5 +1,6 @@
 """Farthest-point sampling, and bringing a cloud to an exact size."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -61,3 +62,22 @@ def resize(points: Tensor, size: int) -> Tensor:
         places = torch.arange(size, device=points.device)
         indices = torch.where(places < count, places, order[..., places % count])
     return points.take_along_dim(indices[..., None], -2)
+
+
+def pad(clouds: Sequence[Tensor], size: int) -> Tensor:
+    """Unequal (N,C) clouds as one batch of `size`, where each is followed by repeats spread evenly over it."""
+    if all(len(cloud) == size for cloud in clouds):
+        return torch.stack(list(clouds))
+    padded = torch.nn.utils.rnn.pad_sequence(list(clouds), batch_first=True, padding_value=torch.inf)
+    counts = torch.tensor([len(cloud) for cloud in clouds], device=padded.device)[:, None]
+    places = torch.arange(size, device=padded.device)
+    repeats = canonical_order(padded).gather(1, (places - counts).clamp(min=0) * counts // (size - counts).clamp(min=1))
+    return take(padded, torch.where(places < counts, places, repeats))
+
+
+def fibonacci_sphere(count: int) -> Tensor:
+    """`count` evenly spread unit vectors."""
+    places = torch.arange(count) + 0.5
+    height, angle = 1 - 2 * places / count, places * torch.pi * (1 + 5**0.5)
+    ring = (1 - height**2).sqrt()
+    return torch.stack([ring * angle.cos(), height, ring * angle.sin()], -1)

@@ -187,7 +187,9 @@ class _Run:
         # A PSFT model hands over the scores of a selector that is trained beside it.
         all_scores = [scores, *getattr(self.model, "pop_auxiliary_scores", list)()]
         smoothing = self.recipe.label_smoothing
-        losses = [functional.cross_entropy(log_probabilities(s), targets, label_smoothing=smoothing) for s in all_scores]
+        losses = [
+            functional.cross_entropy(log_probabilities(s), targets, label_smoothing=smoothing) for s in all_scores
+        ]
         self.optimizer.zero_grad()
         (torch.stack(losses).sum() / self.world.size).backward()
         self.world.sum_(weight.grad for weight in self.weights if weight.grad is not None)

@@ -68,3 +68,11 @@ def to_unit_sphere(points: Tensor) -> Tensor:
     xyz = xyz - xyz.mean(-2, keepdim=True)
     radius = xyz.square().sum(-1, keepdim=True).amax(-2, keepdim=True).sqrt()
     return with_xyz(points, xyz / torch.where(radius > 0, radius, 1))
+
+
+def to_unit_box(points: Tensor) -> Tensor:
+    """Centre on the bounding box, and scale its longest side to 2."""
+    xyz = widen(points[..., :3])
+    low, high = xyz.amin(-2, keepdim=True), xyz.amax(-2, keepdim=True)
+    half = (high - low).amax(-1, keepdim=True) / 2
+    return with_xyz(points, (xyz - (low + high) / 2) / torch.where(half > 0, half, 1))

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pcrobust.triggers import Trigger, fibonacci_sphere
+from pcrobust.sampling import fibonacci_sphere
+from pcrobust.triggers import Trigger
 
 
 def _into_ball(vectors: Tensor, radius: float) -> Tensor:
@@ -124,5 +125,10 @@ def make_shape(name: str, budget: int, radius: float | None, clusters: int | Non
     if name in ("cluster", "clusters", "central"):
         count = clusters or {"cluster": 1, "clusters": 3, "central": 2}[name]
         return Clusters(*sized(0.1), min(count, budget), 0.4 if name == "central" else 0.9)
-    kind, default = {"scattered": (Scattered, 1), "sphere": (Sphere, 0.1), "stick": (Stick, 0.02), "shift": (Shift, 0.05)}[name]
+    kind, default = {
+        "scattered": (Scattered, 1),
+        "sphere": (Sphere, 0.1),
+        "stick": (Stick, 0.02),
+        "shift": (Shift, 0.05),
+    }[name]
     return kind(*sized(default))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from pcrobust._checks import Points, as_batch, widen
@@ -45,11 +44,3 @@ class Trigger:
     def load(cls, path: PathLike) -> "Trigger":
         tensors, content = load_tensors(path, "trigger")
         return cls(tensors["points"], tensors.get("shifts"), content["record"])
-
-
-def fibonacci_sphere(count: int) -> Tensor:
-    """`count` evenly spread unit vectors."""
-    places = torch.arange(count) + 0.5
-    height, angle = 1 - 2 * places / count, places * torch.pi * (1 + 5**0.5)
-    ring = (1 - height**2).sqrt()
-    return torch.stack([ring * angle.cos(), height, ring * angle.sin()], -1)

@@ -43,6 +43,17 @@ def group(xyz: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
     return centres, nearest(xyz, size, centres).indices
 
 
+def feature_neighbors(features: Tensor, k: int) -> Tensor:
+    """The indices (B,N,k) of the nearest rows in feature space, each row among its own."""
+    clouds = max(1, (2**27 if features.is_cuda else 2**21) // features.shape[1] ** 2)  # at a time
+    found = []
+    with torch.autocast(features.device.type, enabled=False):
+        for part in features.detach().float().split(clouds):
+            ranking = torch.baddbmm(part.square().sum(-1)[:, None], part, part.mT, alpha=-2)
+            found.append(ranking.topk(k, largest=False, sorted=False).indices)
+    return torch.cat(found)
+
+
 class EdgeConv(nn.Module):
     """max over neighbours j of A·x_j + B·x_i, which spans the same maps as an edge's (x_j − x_i, x_i).
 
@@ -74,17 +85,7 @@ class EdgeEncoder(nn.Module):
         neighbors, outputs = nearest(features, self.k, features).indices, []
         for depth, layer in enumerate(self.layers):
             if depth and self.dynamic:
-                neighbors = self._feature_neighbors(features.detach())
+                neighbors = feature_neighbors(features, self.k)
             features = layer(features, neighbors)
             outputs.append(features)
         return self.mix(torch.cat(outputs, -1))
-
-    def _feature_neighbors(self, features: Tensor) -> Tensor:
-        clouds = max(1, (2**27 if features.is_cuda else 2**21) // features.shape[1] ** 2)  # at a time
-        with torch.autocast(features.device.type, enabled=False):
-            return torch.cat([
-                torch.baddbmm(part.square().sum(-1)[:, None], part, part.mT, alpha=-2)
-                .topk(self.k, largest=False, sorted=False)
-                .indices
-                for part in features.float().split(clouds)
-            ])  # fmt: skip

@@ -1,0 +1,61 @@
+"""CPU kernels for the kNN graph."""
+
+import numpy as np
+from numpy import ndarray
+
+from pcrobust._jit import kernel
+
+
+@kernel
+def normalized_adjacency(neighbors: ndarray) -> tuple[ndarray, ndarray, ndarray]:
+    """D^(−½) A D^(−½) of the union-symmetrised graph, as CSR `(values, columns, starts)`."""
+    count, k = neighbors.shape
+    listed = neighbors.astype(np.int32)
+    one_way, degrees = np.empty((count, k), np.bool_), np.full(count, k)
+    for i in range(count):
+        for rank in range(k):
+            j, found = listed[i, rank], 0
+            for other in listed[j]:
+                found += other == i
+            one_way[i, rank] = found == 0
+            degrees[j] += found == 0
+    starts = np.concatenate((np.zeros(1, np.int64), degrees.cumsum()))
+    values, columns, ends = np.empty(starts[-1]), np.empty(starts[-1], np.int32), starts[:-1] + k
+    scale = 1 / np.sqrt(degrees)
+    for i in range(count):
+        for rank in range(k):
+            j = listed[i, rank]
+            values[starts[i] + rank], columns[starts[i] + rank] = scale[i] * scale[j], j
+            if one_way[i, rank]:
+                values[ends[j]], columns[ends[j]] = scale[i] * scale[j], i
+                ends[j] += 1
+    return values, columns, starts
+
+
+@kernel
+def chebyshev(values: ndarray, columns: ndarray, starts: ndarray, centres: ndarray, coefficients: ndarray) -> ndarray:
+    """Σ cₘ Tₘ(L − I) applied to an impulse at each centre: (N, centres). Rows that nothing has reached are skipped."""
+    count, width = len(starts) - 1, len(centres)
+    older, newer = np.zeros((count, width), np.float32), np.zeros((count, width), np.float32)
+    total, reached = np.zeros((count, width), np.float32), np.full(count, len(coefficients))
+    for column, centre in enumerate(centres):
+        newer[centre, column], total[centre, column], reached[centre] = 1, coefficients[0], 0
+    for order in range(1, len(coefficients)):
+        factor, coefficient = -1.0 if order == 1 else -2.0, np.float32(coefficients[order])
+        for i in range(count):
+            if reached[i] == order - 1:
+                for j in columns[starts[i] : starts[i + 1]]:
+                    reached[j] = min(reached[j], order)
+        for i in range(count):
+            if reached[i] > order:
+                continue
+            for column in range(width):
+                older[i, column] = -older[i, column]
+            for edge in range(starts[i], starts[i + 1]):
+                j, weight = np.uint64(columns[np.uint64(edge)]), np.float32(factor * values[np.uint64(edge)])
+                for column in range(width):
+                    older[i, column] += weight * newer[j, column]
+            for column in range(width):
+                total[i, column] += coefficient * older[i, column]
+        older, newer = newer, older
+    return total

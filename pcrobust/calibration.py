@@ -1,0 +1,84 @@
+"""What a defense learns from trusted clouds. It is kept as buffers, so that it is saved and moved with the defense."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pcrobust import filling, pose, smoothing, strays
+from pcrobust._adapter import Classifier
+from pcrobust._checks import to_host
+from pcrobust.attention import attention
+from pcrobust.ordering import shuffled_order, take
+from pcrobust.surface import Surface
+from pcrobust.suspects import Search, find_suspects
+from pcrobust.transplant import Panel, Trial, make_panel
+
+
+class Limits(NamedTuple):
+    """The evidence beyond which a cloud is unlike a clean one."""
+
+    contamination: float = strays.CONTAMINATION
+    detached: float = 0.0  # the share of the points in foreign-looking clusters
+    gain: float = pose.GAIN
+    noise: float = smoothing.NOISE
+    size: float = filling.USUAL_SIZE
+    suspicion: float = np.inf
+
+
+class Calibration(nn.Module):
+    limit_values: Tensor
+    hosts: Tensor
+    log_probs: Tensor
+    controls: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("limit_values", *Panel._fields):
+            self.register_buffer(name, torch.zeros(0))
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(*self.limit_values.tolist())
+
+    @property
+    def panel(self) -> Panel | None:
+        return Panel(self.hosts, self.log_probs, self.controls) if len(self.hosts) else None
+
+    def fit(self, classifier: Classifier, clouds: Tensor, search: Search, trial: Trial) -> None:
+        with torch.inference_mode(False):
+            clouds = classifier.to_device(take(clouds, shuffled_order(clouds, seed=0))).clone()
+            maps, log_probs = attention(classifier, clouds, [0] * len(clouds))
+            self.hosts, self.log_probs, controls = make_panel(classifier, clouds, maps, log_probs, trial)
+            self.controls = controls.to(clouds.device)
+            self.limit_values = torch.tensor(_fit_limits(clouds, maps, search), device=clouds.device)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        # The stored calibration may come from another number of clouds.
+        for name, buffer in list(self.named_buffers()):
+            if prefix + name in state:
+                setattr(self, name, torch.empty_like(state[prefix + name], device=buffer.device))
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+
+
+def _fit_limits(clouds: Tensor, maps: Tensor, search: Search) -> Limits:
+    """A limit rises where the user's clean clouds would exceed it, and never falls: a few dozen are too few for that."""
+    surfaces = [(Surface(cloud), to_host(scores)) for cloud, scores in zip(clouds, maps)]
+    size = float(np.median([len(surface) for surface, _ in surfaces]))
+    evidence = [
+        (
+            strays.contamination(strays.stray_scores(surface)),
+            strays.find_detached(surface)[0].mean(),
+            pose.find_pose(surface).gain,
+            smoothing.noise_level(surface),
+            find_suspects(surface, scores[surface.rows], search).strength,
+        )
+        for surface, scores in surfaces
+        if surface.usable
+    ]
+    if not evidence:
+        return Limits(size=size)
+    *usual, suspicion = np.quantile(evidence, 0.85, axis=0).tolist()
+    contamination, detached, gain, noise = map(max, usual, Limits()[:4])
+    return Limits(contamination, detached, gain, noise, size, suspicion)

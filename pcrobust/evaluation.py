@@ -1,0 +1,181 @@
+"""`evaluate`: several models on the same corrupted inputs."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pcrobust import _distributed
+from pcrobust._adapter import Classifier, Model, check_model, modules_of, repeatable
+from pcrobust._checks import check_choice, check_int
+from pcrobust._random import derive_seed, resolve_seed
+from pcrobust._storage import PathLike, digest
+from pcrobust._version import __version__
+from pcrobust.batches import Labelled, as_dataset, batches, fetch, is_stream, length
+from pcrobust.corruptions import SEVERITIES, SUITES
+from pcrobust.datasets import load_dataset
+from pcrobust.official import PUBLISHED_DGCNN, OfficialSuite
+from pcrobust.report import Report
+from pcrobust.scoring import Scorer, Tally
+from pcrobust.suites import Suite, apply
+
+
+def evaluate(
+    models: Model | Mapping[str, Model],
+    data: Any,
+    suite: Any = None,
+    *,
+    severities: Sequence[int] | str = SEVERITIES,
+    limit: int | None = None,
+    baseline: str | None = None,
+    preprocess: Callable[[Tensor], Any] | None = None,
+    classes: Sequence[str] | Sequence[int] | None = None,
+    batch_size: int = 64,
+    seed: int | None = 0,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+    channels_first: bool | None = None,
+    forward: Model | None = None,
+) -> Report:
+    """Score each model on the same seeded inputs, whose points are shuffled. Data is read one batch at a time.
+
+    Args:
+        models: a model, or a mapping of names to models.
+        data: a Dataset or DataLoader of (points, label), a pair (points, labels), or a folder for `load_dataset`.
+        suite: `"modelnet-c"`, `"modelnet40-c"`, `"scanobjectnn-c"`, or a mapping of names to triggers, corruption
+            names or functions of a channels-last batch. By default, an official folder's own, or else ModelNet-C.
+        severities: every cloud is scored at each of these. With `"mixed"` it is scored at one, in turn.
+        limit: use only so many clouds, drawn evenly where the data can be indexed.
+        baseline: the model that mCE divides by. By default, the published DGCNN for official files, else the first.
+        preprocess: applied to each channels-last batch after the corruption.
+        classes: the model's class order, as the data's class names or numbers.
+        checkpoint: a file that records progress. If it exists, the run resumes from it.
+    """
+    models = dict(models) if isinstance(models, Mapping) else {"model": models}
+    if not models or not all(isinstance(name, str) for name in models):
+        raise ValueError("models must be a model, or a non-empty mapping from names to models")
+    for model in models.values():
+        check_model(model)
+    if baseline is not None:
+        check_choice(baseline, "baseline", models)
+    data = as_dataset(load_dataset(data) if isinstance(data, str | os.PathLike) else data)
+    batch_size, limit = check_int(batch_size, "batch_size"), None if limit is None else check_int(limit, "limit")
+    world, shared_seed = _distributed.join(), torch.tensor(resolve_seed(seed) % 2**63)
+    world.share_([shared_seed])
+    plan = Suite.of(suite, severities, data, int(shared_seed))
+    with repeatable(plan.seed):
+        first = next(batches(data, 1)).clouds[0]
+        example = first if preprocess is None else apply(preprocess, [first], "preprocess")[0]
+    classifiers = [Classifier.discover(model, example, channels_first, forward) for model in models.values()]
+    scorer = Scorer(classifiers, plan, preprocess, _class_order(classes, data))
+    tally = Tally.empty(len(models), len(plan.conditions))
+    identity = "" if checkpoint is None else _identity(models, scorer, first, [length(data), limit, batch_size])
+    if checkpoint is not None and Path(checkpoint).exists():
+        tally = Tally.load(checkpoint, identity)
+
+    from tqdm.auto import tqdm
+
+    total = min(filter(None, (length(data), limit)), default=None)
+    with tqdm(
+        desc="evaluate", unit="cloud", initial=tally.clouds, total=total, disable=not progress or world.rank > 0
+    ) as bar:
+        pending = islice(_numbered_batches(data, batch_size, limit, plan.seed), -(-tally.clouds // batch_size), None)
+        while turn := list(islice(pending, world.size)):
+            part = Tally.empty(len(models), len(plan.conditions))
+            for read, start, indices in turn[world.rank : world.rank + 1]:
+                scorer.score(read(), start, indices, part)
+            world.sum_(vars(part).values())
+            tally.add(part)
+            bar.update(part.clouds)
+            if checkpoint is not None and world.rank == 0:
+                tally.save(checkpoint, identity)
+    return _report(list(models), scorer, tally, baseline, first, example)
+
+
+def _numbered_batches(
+    data: Any, size: int, limit: int | None, seed: int
+) -> Iterator[tuple[Callable[[], Labelled], int, list[int]]]:
+    """How to read each batch, the count of clouds before it, and their indices. A rank only reads its own."""
+    if not is_stream(data):
+        chosen = min(limit or len(data), len(data))
+        for start in range(0, chosen, size):
+            indices = [place * len(data) // chosen for place in range(start, min(start + size, chosen))]
+            yield (lambda indices=indices: fetch(data, indices)), start, indices  # type: ignore[misc]
+        return
+    stream = batches(data, size)
+    for start in count(0, size):
+        with repeatable(derive_seed(seed, start)):  # a shuffling loader then shuffles alike on every rank and run
+            batch = next(stream, None) if limit is None or start < limit else None
+        if batch is None:
+            return
+        batch = Labelled(*(part[: None if limit is None else limit - start] for part in batch))  # type: ignore[arg-type]
+        yield (lambda batch=batch: batch), start, list(range(start, start + len(batch.labels)))  # type: ignore[misc]
+
+
+def _class_order(classes: Sequence[str] | Sequence[int] | None, data: Any) -> Tensor | None:
+    """The data's label for each of the model's outputs, or -1 for a class that the data lacks."""
+    if classes is None:
+        return None
+    if isinstance(classes, str) or len(set(classes)) != len(classes):
+        raise ValueError(f"classes must list each of the model's classes once, got {classes!r:.80}")
+    if not any(isinstance(item, str) for item in classes):
+        return torch.tensor([check_int(item, "classes", 0) for item in classes])
+    names = [name.lower() for name in getattr(getattr(data, "dataset", data), "classes", None) or ()]
+    given = [str(name).strip().lower() for name in classes]
+    if not names or set(names) - set(given):
+        problem = f"lacks {sorted(set(names) - set(given))}" if names else "has names, but data has none; give numbers"
+        raise ValueError(f"classes must hold every class of the data, and it {problem}")
+    return torch.tensor([names.index(name) if name in names else -1 for name in given])
+
+
+def _identity(models: Mapping[str, Model], scorer: Scorer, cloud: Tensor, sizes: list[Any]) -> str:
+    """Of everything that a resumed run must share with the first: weights, settings, and what becomes of one cloud."""
+    parts: dict[str, Any] = {}
+    for name, model in models.items():
+        text = re.sub(r"0x[0-9a-f]+", "", repr(model))
+        parts[f"{len(parts)} {name} {text} {[digest(module.state_dict()) for module in modules_of(model)]}"] = cloud[:0]
+    for name in scorer.suite.conditions:
+        with repeatable():
+            parts[name] = scorer.inputs(name, [cloud], scorer.suite.levels(name, torch.tensor([0]))[0], [0])[0]
+    parts[f"{sizes} {scorer.suite.details()} {scorer.class_order}"] = cloud
+    return digest(parts)
+
+
+def _report(
+    names: list[str], scorer: Scorer, tally: Tally, baseline: str | None, cloud: Tensor, example: Tensor
+) -> Report:
+    suite, notes = scorer.suite, scorer.suite.notes()
+    official = isinstance(suite.data, OfficialSuite) and list(suite.conditions.values())[1:] == list(
+        SUITES[suite.data.name]
+    )
+    complete = official and suite.trials(list(suite.conditions)[1]) == 5 and baseline is None
+    published = PUBLISHED_DGCNN.get(suite.name if suite.name in SUITES else suite.data.name) if complete else None
+    radius = float((cloud[:, :3] - cloud[:, :3].mean(0)).float().norm(dim=1).max())
+    if any(map(suite.is_graded, suite.conditions)) and not official and not 0.5 < radius < 2:
+        notes.append(f"The corruptions are sized for the unit sphere, but the first cloud has radius {radius:.3g}.")
+    for row, (name, classifier) in enumerate(zip(names, scorer.classifiers)):
+        chance, accuracy = (
+            1 / classifier.log_probs([example], [0]).shape[1],
+            1 - int(tally.errors[row, 0, 0]) / tally.clouds,
+        )
+        if accuracy < chance + 0.15:
+            notes.append(
+                f"{name}: clean accuracy, {accuracy:.0%}, is near chance. Check the up axis and the scale that the "
+                "model was trained on (preprocess=), and its class order (classes=)."
+            )
+    return Report(
+        models=names,
+        conditions=list(suite.conditions),
+        trials=[suite.trials(name) for name in suite.conditions],
+        clouds=tally.clouds,
+        baseline="the published DGCNN" if published else baseline or names[0],
+        published=published,
+        details={**suite.details(), "pcrobust": __version__, "torch": str(torch.__version__)},
+        notes=notes,
+        **tally.lists(),
+    )

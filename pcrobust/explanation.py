@@ -1,0 +1,68 @@
+"""The record of what a defense did to one cloud."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class View(NamedTuple):
+    """A version of the cloud that the model saw, and its share in the answer."""
+
+    name: str
+    points: Tensor
+    weight: float = 1.0
+
+
+class Verdict(NamedTuple):
+    """Of a transplant test: the share of hosts that a segment fooled, and how much confidence they lost on average."""
+
+    fooling_rate: float
+    confidence_drop: float
+    adversarial: bool
+
+
+@dataclass(repr=False)
+class Explanation:
+    """What was done to one cloud, and why. All points are channels-last.
+
+    Attributes:
+        original: the cloud that came in, (N,C).
+        points: the cloud that the model saw, or the main one if there are several `views`.
+        keep: (N,), which of the original points are among `points`.
+        actions: a sentence for each thing that was done. There is none if the cloud was left alone.
+        views: every version that the model saw.
+        scores: per-point maps (N,) by name, such as `"influence"` or `"attention"`.
+        suspects: (N,) masks of the segments that were transplanted, with one of `verdicts` each.
+        route: how the model's pooling was found, if that was needed.
+        prediction: the defended class.
+        passes: clouds that went through the model, forwards or backwards.
+    """
+
+    original: Tensor
+    points: Tensor
+    keep: Tensor
+    actions: list[str]
+    views: list[View]
+    scores: dict[str, Tensor]
+    suspects: list[Tensor]
+    verdicts: list[Verdict]
+    route: str | None
+    prediction: int
+    passes: int
+
+    @property
+    def removed(self) -> Tensor:
+        return self.original[~self.keep]
+
+    def __repr__(self) -> str:
+        heading = (
+            f"class {self.prediction}, from {len(self.points)} of {len(self.original)} points, {self.passes} passes"
+        )
+        return "\n  ".join([heading, *(self.actions or ["left as it was"])])
+
+    def plot(self, **options: Any) -> Any:
+        """Kept against removed points. The options are `plot_cloud`'s."""
+        from pcrobust.plots import plot_selection
+
+        return plot_selection(self.original, self.keep, **options)

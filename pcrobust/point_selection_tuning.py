@@ -1,0 +1,132 @@
+"""PSFT (Li, Ma and Yin): point selection, prompts and a feature filter around a frozen transformer."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pcrobust._adapter import Classifier
+from pcrobust._checks import as_batch, check_choice
+from pcrobust.models import PointNet
+from pcrobust.models.layers import EdgeEncoder
+from pcrobust.models.transformer import pool_tokens
+from pcrobust.refocus import influence, least_influential, thin_by_influence
+from pcrobust.token_filter import FeatureFilter
+from pcrobust.tuning import Backbone, Tuned
+
+
+class PromptGenerator(nn.Module):
+    """One prompt (B,depth,width) for each layer: a shared EdgeConv descriptor of the cloud, plus the layer's own token."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        narrow = min(width // 6 + 1, 64)
+        self.encoder = EdgeEncoder([narrow, narrow, 2 * narrow], width, k=16, dynamic=False)
+        self.layer_tokens = nn.Parameter(0.02 * torch.randn(depth, width))
+
+    def forward(self, points: Tensor) -> Tensor:
+        return self.encoder(points).amax(1, keepdim=True) + self.layer_tokens
+
+
+class PSFT(Tuned):
+    """Make one with `psft`."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        num_classes: int,
+        selection: str | nn.Module | None,
+        prompts: bool,
+        token_filter: FeatureFilter | None,
+        filter_first: bool,
+        train_norms: bool,
+    ) -> None:
+        super().__init__(backbone, num_classes)
+        self.prompts = PromptGenerator(backbone.width, len(backbone.blocks)) if prompts else None
+        self.filter, self.filter_first, self.selects = token_filter, filter_first, selection is not None
+        self.selector: nn.Module | None = PointNet(num_classes) if selection == "network" else None
+        if isinstance(selection, nn.Module):
+            self.selector = copy.deepcopy(selection).requires_grad_(False)
+            self.frozen.append("selector")
+        for part in self.backbone.modules():
+            if train_norms and isinstance(part, nn.LayerNorm):
+                part.requires_grad_(True)
+        self.settings = {"selects": self.selects, "filter_first": filter_first, "train_norms": train_norms}
+        self._auxiliary: list[Tensor] = []
+
+    def run_block(self, depth: int, tokens: Tensor, context: Any) -> Tensor:
+        """Eq. 6: the layer's prompt goes in after the class token, and its output is dropped, so nothing grows."""
+        if context is None:
+            return super().run_block(depth, tokens, None)
+        prompted = torch.cat([tokens[:, :1], context[:, depth, None].to(tokens.dtype), tokens[:, 1:]], 1)
+        output = self.backbone.blocks[depth](prompted)
+        return output if depth == len(self.backbone.blocks) - 1 else torch.cat([output[:, :1], output[:, 2:]], 1)
+
+    def _filtered(self, tokens: Tensor, now: bool) -> Tensor:
+        return torch.cat([tokens[:, :1], self.filter(tokens[:, 1:])], 1) if now and self.filter else tokens
+
+    def classify(self, points: Tensor) -> Tensor:
+        """Class scores without selection."""
+        tokens, positions = self.backbone.embed(points)
+        prompts = None if self.prompts is None else self.prompts(points)
+        tokens = self.encode(self._filtered(tokens, self.filter_first), positions, prompts)
+        return self.head(pool_tokens(self._filtered(tokens, not self.filter_first)))
+
+    def _backbone_votes(self, points: Tensor) -> Tensor:
+        return Tuned.encode(self, *self.backbone.embed(points))[:, 1:].amax(1)
+
+    def forward(self, points: Tensor) -> Tensor:
+        if not self.selects:
+            return self.classify(points)
+        points = as_batch(points).points
+        sizes = [points.shape[1]] * len(points)
+        if self.selector is None:
+            voter = Classifier(self._backbone_votes, sizes=sizes)
+        elif "selector" in self.frozen:
+            voter = Classifier.discover(self.selector, points[0].detach(), None, None)
+            voter.sizes = sizes
+        else:
+            voter = Classifier(self.selector, sizes=sizes)
+        if self.training:
+            points = thin_by_influence(voter, points)
+            self._auxiliary = [self.selector(points)] if self.selector and "selector" not in self.frozen else []
+            return self.classify(points)
+        keep = least_influential(points, influence(voter, points).scores, "entropy")
+        answers = Classifier(self.classify, sizes=sizes).run(points[keep].split(keep.sum(1).tolist()))
+        return torch.stack([answer.scores for answer in answers])
+
+    def pop_auxiliary_scores(self) -> list[Tensor]:
+        """The selector's own class scores from the last training pass. `fit` adds their loss."""
+        scores, self._auxiliary = self._auxiliary, []
+        return scores
+
+
+def psft(
+    backbone: Backbone,
+    num_classes: int,
+    *,
+    selection: str | nn.Module | bool | None = "network",
+    prompts: bool = True,
+    filter: bool = True,
+    alpha: float = 0.5,
+    concentration: float = 0.5,
+    filter_first: bool = False,
+    train_norms: bool = False,
+) -> PSFT:
+    """A classifier around a frozen copy of `backbone`, to be trained with `fit`.
+
+    Args:
+        selection: whose votes select the points. `"network"` trains a small PointNet beside the model, and a trained
+            classifier is used as it is, frozen. `"backbone"` uses the backbone's own tokens. `False` selects nothing.
+        prompts: give each layer a prompt that is generated from the selected points.
+        filter: pass the patch tokens through a `FeatureFilter` with `alpha` and `concentration`.
+        filter_first: filter before the blocks, as the authors' code does, and not after them, as their text says.
+        train_norms: also train the backbone's layer norms, as the authors' code does.
+    """
+    chosen = None if selection is None or selection is False else "network" if selection is True else selection
+    if isinstance(chosen, str) or not isinstance(chosen, nn.Module | None):
+        check_choice(chosen, "selection, unless it is a classifier or False,", ("network", "backbone"))
+    width = getattr(backbone, "width", 1)
+    token_filter = FeatureFilter(width, alpha=alpha, concentration=concentration) if filter else None
+    return PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first, train_norms).ready()

@@ -1,0 +1,104 @@
+"""One cloud's neighbours and local planes, computed once and shared by all repairs."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcrobust._checks import Batch, to_host
+from pcrobust._threads import parallel_map
+from pcrobust.neighbors import tree_search
+
+Result = TypeVar("Result")
+
+NEIGHBORS = 16
+FEWEST_POINTS = 48  # fewer distinct points say nothing about a surface, so they are left alone
+
+
+class Planes(NamedTuple):
+    """Each is (n,3). `spreads` are the neighbourhood's standard deviations, the one along the normal first."""
+
+    centres: np.ndarray
+    normals: np.ndarray
+    spreads: np.ndarray
+
+
+class Surface:
+    """The n distinct points of a cloud, in canonical order, so that neither order nor repeats can sway a result.
+
+    `values[surface.inverse]` carries per-point values back to the cloud, and `cloud[surface.rows]` is `xyz`.
+    """
+
+    def __init__(self, cloud: Tensor | np.ndarray) -> None:
+        xyz = (to_host(cloud) if isinstance(cloud, Tensor) else cloud)[:, :3].astype(np.float64)
+        order = np.lexsort(xyz.T[::-1])
+        xyz = xyz[order]
+        fresh = np.concatenate([[True], (xyz[1:] != xyz[:-1]).any(1)])
+        self.xyz, self.rows, self.inverse = xyz[fresh], order[fresh], np.empty_like(order)
+        self.inverse[order] = fresh.cumsum() - 1
+        self.usable = len(self.xyz) >= FEWEST_POINTS
+
+    def __len__(self) -> int:
+        return len(self.xyz)
+
+    @cached_property
+    def _search(self) -> tuple[np.ndarray, np.ndarray]:
+        return tree_search(self.xyz[None], min(NEIGHBORS, len(self) - 1))
+
+    @property
+    def distances(self) -> np.ndarray:
+        return self._search[0][0]
+
+    @property
+    def neighbors(self) -> np.ndarray:
+        return self._search[1][0]
+
+    @cached_property
+    def spacings(self) -> np.ndarray:
+        """Each point's mean distance to its 8 nearest."""
+        return self.distances[:, :8].mean(1)
+
+    @cached_property
+    def spacing(self) -> float:
+        return float(np.median(self.spacings))
+
+    def planes_of(self, k: int) -> Planes:
+        from pcrobust._surface_kernels import fit_planes
+
+        return Planes(*fit_planes(self.xyz, self.neighbors, k))
+
+    @cached_property
+    def planes(self) -> Planes:
+        return self.planes_of(NEIGHBORS)
+
+    @cached_property
+    def small_planes(self) -> Planes:
+        return self.planes_of(6)
+
+    @cached_property
+    def thickness(self) -> np.ndarray:
+        """0 on a plane or a line, and near 1 inside a blob."""
+        return self.planes.spreads[:, 0] / self.planes.spreads[:, 2]
+
+    @cached_property
+    def gaps(self) -> np.ndarray:
+        """How far each point is from the best small plane near it, in spacings."""
+        from pcrobust._surface_kernels import plane_gaps
+
+        return plane_gaps(self.xyz, self.neighbors, *self.small_planes) / self.spacing
+
+    def smooth(self, values: np.ndarray) -> np.ndarray:
+        return values[self.neighbors].mean(1)
+
+
+def map_surfaces(function: Callable[[Surface], Result], batch: Batch) -> list[Result]:
+    return parallel_map(lambda cloud: function(Surface(cloud)), list(to_host(batch.xyz)), batch.points[..., 0].numel())
+
+
+def select(function: Callable[[Surface], np.ndarray], batch: Batch) -> Tensor:
+    """Turn a function that marks a surface's unwanted points into keep masks (B,N)."""
+    masks = map_surfaces(lambda surface: ~function(surface)[surface.inverse], batch)
+    return torch.from_numpy(np.stack(masks)).to(batch.points.device)

@@ -1,0 +1,122 @@
+"""Points in text tables, as scanners, CloudCompare, pandas and spreadsheets save them."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+import numpy as np
+
+from pcrobust._checks import require
+
+_LINES_TO_SEARCH = 200
+_NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
+_MISSING = r"(?:#?N/?A|null|None)?"
+_AXIS = re.compile(
+    r"\W*(?:(?:points?|pos|position|coord)[\W_]*)?([xyz012])(?:[ _]*[(\[].*|[ _](?:m|mm|cm|coord))?", re.IGNORECASE
+)
+_INDEX_NAMES = re.compile(r"|index|id|unnamed: \d+", re.IGNORECASE)
+
+
+def read_text(path: Path) -> tuple[np.ndarray, list[str] | None]:
+    """The numeric columns with x, y and z first, and their names if the file has a header."""
+    text = str(require("charset_normalizer", "files").from_path(path).best() or "").replace("\N{MINUS SIGN}", "-")
+    *lines, rest = re.split(r"\r\n?|\n", text + "\n", maxsplit=_LINES_TO_SEARCH)
+    start, separator = _first_row(lines)
+    row = _split(lines[start], separator)
+    header = _header(lines[:start], separator, len(row))
+    body = _standardise("\n".join([*lines[start:], rest]), separator, path.suffix.lower() == ".pts")
+    named = [bool(header and header[column]) for column in range(len(row))]
+    numeric = [
+        i for i, cell in enumerate(row) if _NUMBER.fullmatch(cell) or (named[i] and re.fullmatch(_MISSING, cell))
+    ]
+    values = _parse(body, separator, numeric, len(row), start)
+    if header:
+        return _by_names(values, [header[column] for column in numeric])
+    if values.shape[1] > 3 and len(values) > 4 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all():
+        raise ValueError("its first column counts the rows, so it may be an index or x; add a header such as id,x,y,z")
+    return values, None
+
+
+def _split(line: str, separator: str | None) -> list[str]:
+    cells = (
+        line.split() if separator is None else next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    )
+    return [cell.strip().strip('"') for cell in cells]
+
+
+def _first_row(lines: list[str]) -> tuple[int, str | None]:
+    """The first line with three numbers, and its separator. Spaces come before commas, which may be decimal."""
+    for index, line in enumerate(lines):
+        for separator in (";", "\t", "|", None, ",") if not line.lstrip().startswith(("#", "//")) else ():
+            cells = _split(line, separator)
+            numbers = [cell for cell in cells if _NUMBER.fullmatch(cell) and not cell.endswith(",")]
+            words = [cell for cell in cells if cell and cell not in numbers]
+            unnamed_columns = cells in ([*map(str, range(len(cells)))], ["", *map(str, range(len(cells) - 1))])
+            if len(numbers) >= 3 and len(words) < len(numbers) and not (unnamed_columns and _is_pandas(lines, index)):
+                return index, separator
+    raise ValueError(f"none of its first {_LINES_TO_SEARCH} lines holds three numbers, for x, y and z")
+
+
+def _is_pandas(lines: list[str], index: int) -> bool:
+    """pandas heads unnamed columns 0, 1, 2. It is no point if the next row has decimals and this one has none."""
+    return index == 0 and len(lines) > 1 and "." in lines[1]
+
+
+def _header(lines: list[str], separator: str | None, width: int) -> list[str] | None:
+    """The nearest line above the data that names x, y and z, or else pandas' numbered columns."""
+    for line in reversed(lines):
+        names = _split(re.sub(r"^\s*(#|//)\s*", "", line), separator)
+        names = [""] * (len(names) == width - 1 and separator is None) + names
+        if len(names) in (width, width - 1) and (None not in _axes(names) or (names[:1] == [""] and all(names[1:]))):
+            return [*names, ""][:width]
+    return None
+
+
+def _axes(names: list[str]) -> list[int | None]:
+    found = [match and match[1].lower() for match in map(_AXIS.fullmatch, names)]
+    letters = "xyz" if "x" in found else "012"
+    return [found.index(letter) if found.count(letter) == 1 else None for letter in letters]
+
+
+def _by_names(values: np.ndarray, names: list[str]) -> tuple[np.ndarray, list[str]]:
+    axes = [axis for axis in _axes(names) if axis is not None]
+    others = [column for column, name in enumerate(names) if not (column == 0 and _INDEX_NAMES.fullmatch(name))]
+    order = [*axes, *(column for column in others if column not in axes)] if len(axes) == 3 else others
+    return values[:, order], ["x", "y", "z", *(names[column] for column in order[3:])]
+
+
+def _standardise(body: str, separator: str | None, counted: bool) -> str:
+    """Decimal points, NaN for missing values, and blank lines for rows without data, so that line numbers stay."""
+    if "#" in body or "//" in body:
+        body = re.sub(r"(?m)^[ \t]*(#(?!N/A)|//).*", "", body)
+    body = body.replace("\r\n", "\n").replace("\r", "\n")
+    if counted:  # a PTS file gives each scan's size on a line of its own
+        body = re.sub(r"(?m)^[ \t]*\d+[ \t]*$", "", body)
+    if separator == ",":
+        body = re.sub(r'"([-+\d]+),([-+\deE]+)"', r"\1.\2", body) if '"' in body else body
+    elif "," in body:
+        if re.search(r"\d,\d", body) and (mixed := re.search(r"\S*\d\.\d\S*", body)):
+            raise ValueError(f"it has both commas and points in numbers, as in {mixed[0]}; use no thousands separators")
+        body = body.replace(",", ".")
+    return body
+
+
+def _parse(body: str, separator: str | None, columns: list[int], width: int, skipped: int) -> np.ndarray:
+    def load(text: str) -> np.ndarray:
+        wanted = None if len(columns) == width else columns
+        return np.loadtxt(io.StringIO(text), delimiter=separator, usecols=wanted, quotechar='"', comments=None, ndmin=2)
+
+    try:
+        return load(body)
+    except ValueError:  # empty rows or cells, or a real fault, which is then worth a slow look
+        rows = []
+    for number, line in enumerate(body.split("\n"), skipped + 1):
+        if any(cells := _split(line, separator)):
+            chosen = ["nan" if re.fullmatch(_MISSING, cells[i]) else cells[i] for i in columns if i < len(cells)]
+            if len(chosen) < len(columns) or any(cells[width:]) or not all(map(_NUMBER.fullmatch, chosen)):
+                raise ValueError(
+                    f"line {number} is {line.strip()!r:.80}, not {len(columns)} numbers like the first row"
+                )
+            rows.append(chosen)
+    return np.array(rows, np.float64)
