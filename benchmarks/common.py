@@ -4,7 +4,7 @@ import argparse
 import json
 import os
 import platform
-import sys
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -19,6 +19,7 @@ WEIGHTS, RESULTS, CACHE = HERE / "weights", HERE / "results", HERE / "cache"
 HELD_OUT = 1000  # the last training clouds: no model is trained on them
 BACKDOOR_TARGET = 30
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BATCH = 250
 
 ARCHITECTURES = {
     "pointnet": models.PointNet,
@@ -82,18 +83,25 @@ class Counted(nn.Module):
     def count(self, points):
         self.passes += len(points)
 
+    def mean_passes(self, defended, clouds):
+        self.passes = 0
+        with torch.no_grad():
+            defended(clouds)
+        return round(self.passes / len(clouds), 2)
+
 
 def hardware():
     cores = f"{os.cpu_count()} {platform.machine()} cores"
     return f"{torch.cuda.get_device_name()}, {cores}" if DEVICE == "cuda" else cores
 
 
-def save_result(name, content):
+def save_result(name, content, report=None):
     path = RESULTS / f"{name}.json"
     path.parent.mkdir(parents=True, exist_ok=True)
-    words = [word for word in sys.argv if not word.startswith("--data")]
-    path.write_text(json.dumps({"command": " ".join(["python", *words]), "hardware": hardware(), **content}) + "\n")
+    content = {"hardware": hardware(), "torch": torch.__version__, **content, "report": report and asdict(report)}
+    path.write_text(json.dumps(content, separators=(",", ":")) + "\n")
 
 
 def load_result(name):
-    return json.loads((RESULTS / f"{name}.json").read_text())
+    content = json.loads((RESULTS / f"{name}.json").read_text())
+    return {**content, "report": content["report"] and pcrobust.Report(**content["report"])}

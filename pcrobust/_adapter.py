@@ -146,26 +146,28 @@ class Classifier:
         likely_first: bool | None = None,
     ) -> "Classifier":
         """For channels-last data: find the model's layout by calling it on one (N,C) cloud."""
-        # A model that slices its channels may accept the wrong layout, and then sees only the first few points.
-        trial = torch.stack([cloud, torch.cat([cloud[:16], cloud[16:].flip(-1) * 0.5])])
+        # A model that slices or reshapes its input may accept the wrong layout. It then misses a change to the later
+        # points, or is upset by a shuffle.
+        trial = torch.stack([cloud, torch.cat([cloud[:16], cloud[16:].flip(-1) * 0.5]), cloud.flip(0)])
         accepted, errors = [], []
         for first in (bool(likely_first), not likely_first) if channels_first is None else (channels_first,):
             classifier = cls(model, first, forward, [size or len(cloud)], always_resize=bool(size))
             try:
                 with torch.no_grad():
-                    scores = scores_of(classifier._call(classifier.to_device(trial), [0, 0])[0])
+                    scores = log_probabilities(scores_of(classifier._call(trial, [0, 0, 0])[0]))
             except Exception as error:
                 errors.append(f"as {'(B, C, N)' if first else '(B, N, C)'}, {type(error).__name__}: {error}")
                 continue
-            if not torch.allclose(scores[0], scores[1]):
+            changed, shuffled = (scores[1:3] - scores[0]).norm(dim=1).nan_to_num().tolist()
+            if (doubt := (shuffled + 1e-5) / (changed + 1e-5)) < 0.1:
                 return classifier
-            accepted.append(classifier)
+            accepted.append((doubt, classifier))
         if not accepted:
             raise ValueError(
-                f"the model failed on clouds of {len(cloud)} points and {cloud.shape[1]} channels: {'; '.join(errors)}. "
-                "Check the channel count, or pass forward="
+                f"the model failed on clouds of {len(cloud)} points and {cloud.shape[1]} channels: "
+                f"{'; '.join(errors)}. Check the channel count, or pass forward="
             )
-        return accepted[0]
+        return min(accepted, key=lambda pair: pair[0])[1]
 
     def to_device(self, points: Tensor) -> Tensor:
         return points.to(self.device or points.device)
@@ -199,14 +201,16 @@ class Classifier:
         return self.weight.dtype if self.weight is not None and dtype == torch.float64 else dtype
 
     def _call(self, points: Tensor, owners: Sequence[int], watch: bool = False) -> tuple[Any, Trace | None]:
-        """Call in eval mode. A model that refuses this size, or a lone cloud, gets repeats of what is there."""
+        """Call in eval mode. A model that refuses this many points or clouds gets repeats of what is there."""
         count, errors = points.shape[1], []
         known = self.sizes[owners[0]] if self.sizes else count
         sizes = [known] if self.always_resize or known == count else [count, known]
-        for size, copies in product(sizes, (1, 2) if len(points) == 1 else (1,)):
+        for size, rows in product(sizes, sorted({len(owners), max(len(owners), 2), max(len(owners), len(self.sizes))})):
+            repeats = [row % len(owners) for row in range(rows)]
+            batch = points if rows == len(owners) else points[repeats]
             try:
                 with repeatable(), in_mode(self.modules, False):
-                    result = self.invoke(resize(points, size).repeat(copies, 1, 1), [*owners] * copies, watch)
+                    result = self.invoke(resize(batch, size), [owners[row] for row in repeats], watch)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:

@@ -6,19 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from pcrobust import filling, smoothing
-from pcrobust._adapter import Classifier, by_size
+from pcrobust._adapter import Classifier
 from pcrobust.calibration import Calibration, Limits
-from pcrobust.cases import Case, answer, map_cases
+from pcrobust.cases import Case, answer, groups, map_cases
 from pcrobust.explanation import View
 from pcrobust.pose import find_pose, is_turned, turn
 from pcrobust.purification import Purify, remove_foreign
 from pcrobust.refocus import influence, least_influential
 from pcrobust.strays import find_detached
 
-SURE = 4.0  # the log-odds of the best class against the second, from which a model is not asked again
+SURE = 3.0  # the log-odds of the best class against the second, from which a model is not asked again
 THIN = 0.93  # of the usual size
-UNTURNED_WEIGHT = 0.4
-REFOCUS = True
+CLUTTERED = 0.1  # the share of removed points from which some clutter is likely to remain
 
 
 @dataclass(frozen=True)
@@ -29,14 +28,13 @@ class Auto:
             map_cases(lambda case: remove_foreign(case, limits), cases)
         else:
             Purify()(classifier, cases, calibration)
-        cluttered = {case.owner for case in cases if len(case.points) < len(case.original)}
+        cluttered = {case.owner for case in cases if len(case.points) < (1 - CLUTTERED) * len(case.original)}
         map_cases(lambda case: _first_views(case, limits), cases)
         answer(classifier, cases)
         hesitant = [case for case in cases if _margin(case) < SURE]
         for case, views in zip(hesitant, map_cases(lambda case: list(_repairs(case, limits)), hesitant)):
             case.views += views
-        if REFOCUS:
-            _refocus(classifier, [case for case in hesitant if case.owner in cluttered])
+        _refocus(classifier, [case for case in hesitant if case.owner in cluttered])
         answer(classifier, hesitant)
         for case in cases:
             _weigh(case)
@@ -45,7 +43,7 @@ class Auto:
 def _first_views(case: Case, limits: Limits) -> None:
     pose, others = find_pose(case.surface), []
     if is_turned(pose, limits.gain):
-        others.append(View("not turned", case.points, UNTURNED_WEIGHT))
+        others.append(View("not turned", case.points))
         action = f"turned by {pose.degrees:.0f}°: its flat sides were off the axes"
         case.replace(turn(case.points, pose), case.sources, action)
     elif (parts := find_detached(case.surface)[1]).any():
@@ -74,17 +72,20 @@ def _repairs(case: Case, limits: Limits) -> Iterator[View]:
 
 
 def _refocus(classifier: Classifier, cases: Sequence[Case]) -> None:
-    for positions, batch in by_size([case.points.detach() for case in cases]):
-        scores, route = influence(classifier, batch, [cases[position].owner for position in positions])
-        for position, keep in zip(positions, least_influential(batch, scores, "entropy")):
-            cases[position].route = route
-            cases[position].views.append(View("refocused", cases[position].points[keep]))
+    for group, batch in groups(cases):
+        try:
+            scores, route = influence(classifier, batch, [case.owner for case in group])
+        except (ValueError, RuntimeError):  # a model without gradients is still defended by the other views
+            return
+        for case, keep in zip(group, least_influential(batch, scores, "entropy")):
+            case.route = route
+            case.views.append(View("refocused", case.points[keep]))
 
 
 def _weigh(case: Case) -> None:
-    """A view counts for more the surer the model is of it."""
+    """A view counts for more the surer the model is of it: as the fourth power of its top probability."""
     if len(case.views) > 1:
-        weights = np.array([view.weight for view in case.views]) * np.exp(2 * np.max(case.log_probs, 1))
+        weights = np.exp(4 * np.max(case.log_probs, 1).astype(np.float64))
         case.views = [
             view._replace(weight=share) for view, share in zip(case.views, (weights / weights.sum()).tolist())
         ]

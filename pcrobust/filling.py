@@ -14,8 +14,9 @@ from pcrobust.transforms import append
 
 USUAL_SIZE = 1024
 _SYMMETRIC = 0.65  # the share of mirrored points that land on the cloud
-_PARTLY_SYMMETRIC = 0.25
-_SMALLEST_HOLE = 0.03
+_CLEARLY_SYMMETRIC = 0.78
+_PARTLY_SYMMETRIC = 0.2
+_SMALLEST_HOLE = 0.02  # of the usual size
 
 
 class Mirror(NamedTuple):
@@ -46,12 +47,19 @@ def find_mirrors(surface: Surface) -> list[Mirror]:
 
 
 def completions(surface: Surface, mirrors: list[Mirror], size: int) -> list[Mirror]:
-    """The mirrors that would fill a hole, with no more points than the cloud lacks."""
-    lacking = size - len(surface)
-    fitting = [
-        m for m in mirrors if m.match > _PARTLY_SYMMETRIC and _SMALLEST_HOLE * size < len(m.missing) < 1.1 * lacking
-    ]
-    return sorted(fitting, key=lambda mirror: -mirror.match - len(mirror.missing) / size)[:2]
+    """Up to two mirrors that would fill a hole, with no more points than the cloud lacks.
+
+    An object may simply be lopsided. So there must be evidence of a hole: the rest is clearly symmetric, or the
+    centroid has left the origin, where normalisation puts it, and the filling brings it back.
+    """
+    xyz, found = surface.xyz, []
+    offset, radius = np.linalg.norm(xyz.mean(0)), np.linalg.norm(xyz, axis=1).max()
+    for mirror in mirrors:
+        if mirror.match > _PARTLY_SYMMETRIC and _SMALLEST_HOLE * size < len(mirror.missing) < 1.2 * (size - len(xyz)):
+            remaining = np.linalg.norm(np.concatenate([xyz, mirror.missing]).mean(0))
+            if mirror.match > _CLEARLY_SYMMETRIC or (offset > 0.04 * radius and remaining < 0.8 * offset):
+                found.append((remaining / radius - 0.1 * mirror.match, mirror))
+    return [mirror for _, mirror in sorted(found, key=lambda pair: pair[0])[:2]]
 
 
 def new_points(surface: Surface, mirrors: list[Mirror], count: int) -> np.ndarray:

@@ -10,11 +10,11 @@ from torch import Tensor
 from pcrobust import _keops
 from pcrobust._checks import Points, as_batch, check_choice, check_entries, check_int, to_host, widen
 from pcrobust._threads import parallel_map
-from pcrobust.ordering import canonical_order, ranks, take
+from pcrobust.ordering import ranks, shuffled_order, take
 
 BACKENDS = ("auto", "numba", "keops", "torch")
 MAX_K = 1024
-KEOPS_FROM_PAIRS = 2**24  # on CUDA; see docs/speed.md
+KEOPS_FROM_PAIRS = 2**25  # on CUDA; see docs/speed.md
 _KEOPS_MAX_K = 128  # its per-thread buffer spills beyond this
 _PAIRS_A_CHUNK = {"cpu": 2**20, "cuda": 2**27}
 _QUERIES_A_TASK = 2048
@@ -70,8 +70,9 @@ def nearest(xyz: Tensor, k: int, queries: Tensor | None = None, backend: str = "
     if backend == "numba" or (backend == "auto" and xyz.device.type == "cpu"):
         found = tree_search(to_host(xyz), k, None if queries is None else to_host(queries))
         return Neighbors(*(torch.from_numpy(part).to(xyz.device) for part in found))
-    # The brute-force backends settle ties by position, so they see the points in canonical order.
-    order = canonical_order(xyz)
+    # The brute-force backends settle ties by position, so they see the points in an order of our own. It is a
+    # random one, since sorted points would make KeOps replace its running best at nearly every step.
+    order = shuffled_order(xyz, seed=0)
     targets = xyz if queries is None else queries
     places = _brute_force(take(xyz, order), targets, k + (queries is None), backend)
     if queries is None:
@@ -108,10 +109,13 @@ def _distances(xyz: Tensor, queries: Tensor, indices: Tensor) -> Tensor:
     return torch.linalg.vector_norm(take(xyz, indices) - queries[:, :, None], dim=-1)
 
 
+def _suits_keops(xyz: Tensor, queries: Tensor, k: int) -> bool:
+    return xyz.is_cuda and xyz[..., 0].numel() * queries.shape[1] >= KEOPS_FROM_PAIRS and k <= _KEOPS_MAX_K
+
+
 def _brute_force(xyz: Tensor, queries: Tensor, k: int, backend: str) -> Tensor:
     global _keops_failed
-    large = xyz.is_cuda and xyz[..., 0].numel() * queries.shape[1] >= KEOPS_FROM_PAIRS and k <= _KEOPS_MAX_K
-    if backend == "keops" or (backend == "auto" and large and not _keops_failed):
+    if backend == "keops" or (backend == "auto" and _suits_keops(xyz, queries, k) and not _keops_failed):
         try:
             return _keops.nearest_indices(xyz, queries, k)
         except Exception as error:  # a missing compiler, toolkit or cache each raise something else

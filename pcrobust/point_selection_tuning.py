@@ -23,10 +23,11 @@ class PromptGenerator(nn.Module):
         super().__init__()
         narrow = min(width // 6 + 1, 64)
         self.encoder = EdgeEncoder([narrow, narrow, 2 * narrow], width, k=16, dynamic=False)
+        self.gain = nn.Parameter(torch.full((width,), 0.1))  # a raw descriptor would drown the frozen tokens
         self.layer_tokens = nn.Parameter(0.02 * torch.randn(depth, width))
 
     def forward(self, points: Tensor) -> Tensor:
-        return self.encoder(points).amax(1, keepdim=True) + self.layer_tokens
+        return self.gain * self.encoder(points).amax(1, keepdim=True) + self.layer_tokens
 
 
 class PSFT(Tuned):
@@ -53,6 +54,7 @@ class PSFT(Tuned):
             if train_norms and isinstance(part, nn.LayerNorm):
                 part.requires_grad_(True)
         self.settings = {"selects": self.selects, "filter_first": filter_first, "train_norms": train_norms}
+        self._selector_layout = None if isinstance(selection, nn.Module) else False  # a user's is found by trial
         self._auxiliary: list[Tensor] = []
 
     def run_block(self, depth: int, tokens: Tensor, context: Any) -> Tensor:
@@ -81,13 +83,9 @@ class PSFT(Tuned):
             return self.classify(points)
         points = as_batch(points).points
         sizes = [points.shape[1]] * len(points)
-        if self.selector is None:
-            voter = Classifier(self._backbone_votes, sizes=sizes)
-        elif "selector" in self.frozen:
-            voter = Classifier.discover(self.selector, points[0].detach(), None, None)
-            voter.sizes = sizes
-        else:
-            voter = Classifier(self.selector, sizes=sizes)
+        if self._selector_layout is None:
+            self._selector_layout = Classifier.discover(self.selector, points[0].detach(), None, None).channels_first
+        voter = Classifier(self.selector or self._backbone_votes, self._selector_layout, sizes=sizes)
         if self.training:
             points = thin_by_influence(voter, points)
             self._auxiliary = [self.selector(points)] if self.selector and "selector" not in self.frozen else []

@@ -18,6 +18,7 @@ from pcrobust.suspects import Search, Suspects, find_suspects
 from pcrobust.transplant import Trial, judge
 
 PAPER_PURIFICATION = {"geometry": False, "ranking": "attention", "scale": 20, "grow": False, "mask_rate": 0.2}
+_WORTH_TESTING, _BLATANT = -1.0, 0.3  # suspicion beyond the calibrated limit
 
 
 def remove_foreign(case: Case, limits: Limits) -> None:
@@ -44,8 +45,15 @@ class Purify(Search, Trial):
         cases = [case for case in cases if case.surface.usable]
         maps, predictions = _attend(classifier, cases)
         found = map_cases(lambda case: self._suspects(case, maps[case.owner]), cases)
-        strengths = {case.owner: suspects.strength for case, suspects in zip(cases, found)}
-        accused = [(case, case.per_point(mask)) for case, suspects in zip(cases, found) for mask in suspects.masks]
+        # Clean clouds have suspects too. Only one that is nearly as strong as their strongest is followed up.
+        graded = self.ranking == "suspicion" and self.grow
+        excess = {case.owner: (suspects.strength - limits.suspicion) * graded for case, suspects in zip(cases, found)}
+        accused = [
+            (case, case.per_point(mask))
+            for case, suspects in zip(cases, found)
+            for mask in suspects.masks
+            if excess[case.owner] > _WORTH_TESTING
+        ]
         if self.grow and accused:  # a suspect whose removal changes nothing is not worth a test
             rest = classifier.log_probs([c.points[~mask] for c, mask in accused], [c.owner for c, _ in accused])
             accused = [
@@ -56,8 +64,7 @@ class Purify(Search, Trial):
         for (case, mask), verdict in zip(accused, judge(classifier, panel, segments, owners, self)):
             case.suspects.append(case.on_original(mask))
             case.verdicts.append(verdict)
-            blatant = self.ranking == "suspicion" and self.grow and strengths[case.owner] > limits.suspicion
-            if verdict.adversarial or (blatant and verdict.fooling_rate > 0):
+            if verdict.adversarial or excess[case.owner] > _BLATANT:
                 guilty[case.owner] = guilty.get(case.owner, mask) | mask
         for case in cases:
             if case.owner in guilty:

@@ -102,10 +102,14 @@ def least_influential(points: Tensor, scores: Tensor, keep: str | int) -> Tensor
 
 
 def influence_order(points: Tensor, scores: Tensor) -> Tensor:
-    """Ascending influence. Most points get no vote; among equals, the most isolated come last."""
+    """Ascending influence. Most points get no vote: among equals, isolated points come last, and the rest are drawn.
+
+    Ranking all of them by isolation would keep clumps, and a coordinate would slice off a side.
+    """
     order = shuffled_order(points, seed=0)
     if points.shape[1] > 1:
-        order = refine(order, nearest(points[..., :3], min(3, points.shape[1] - 1)).distances.sum(-1))
+        isolation = nearest(points[..., :3], min(3, points.shape[1] - 1)).distances.sum(-1)
+        order = refine(order, isolation.clamp(min=2 * isolation.median(1, keepdim=True).values))
     return refine(order, scores)
 
 

@@ -77,7 +77,7 @@ class Apply:
             if getattr(results, "ndim", 2) < 2 or len(results) != len(group):
                 raise ValueError(
                     f"the step {name} got points of shape {tuple(batch[..., :channels].shape)}, and must return a "
-                    f"boolean (B, N) mask or (B, M, C) points, not {tuple(getattr(results, 'shape', [len(results)]))}"
+                    f"boolean (B, N) mask or (B, M, C) points, not {tuple(results.shape if isinstance(results, Tensor) else [len(results)])}"
                 )
             if isinstance(results, Tensor) and results.dtype == torch.bool and results.shape == batch.shape[:2]:
                 select_all(group, results.to(batch.device), f"{name} rejected them")

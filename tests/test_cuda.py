@@ -1,0 +1,73 @@
+"""On a GPU, everything gives the CPU's answers and stays on the device."""
+
+import copy
+
+import pytest
+import torch
+from awkward import First
+
+import pcrobust
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+POINTS, LABELS = pcrobust.make_shapes(8, size=512, seed=0)
+DIRTY = pcrobust.corrupt(pcrobust.corrupt(POINTS, "rotate", 4, seed=0), "add_global", 5, seed=0)
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch", "keops", "numba"])
+def test_knn(backend):
+    found = pcrobust.knn(DIRTY.cuda(), 7, backend=backend)
+    torch.testing.assert_close(found.distances, pcrobust.knn(DIRTY, 7).distances.cuda())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p: pcrobust.farthest_point_sample(p, 40),
+        lambda p: pcrobust.graph_laplacian(p, 5).to_dense(),
+        lambda p: pcrobust.corrupt(p, "add_local", 2, seed=0),
+        lambda p: pcrobust.apply_mask(p, pcrobust.srs_select(p, seed=0), size=600),
+        pcrobust.sphere_trigger(),
+        *(
+            getattr(pcrobust, name)
+            for name in [
+                "sor_select",
+                "stray_select",
+                "align_pose",
+                "denoise",
+                "refill",
+                "prepare",
+                "graph_wavelet_segments",
+            ]
+        ),
+    ],
+)
+def test_model_free_functions(function):
+    torch.testing.assert_close(function(DIRTY.cuda()), function(DIRTY).cuda())
+
+
+@pytest.mark.parametrize("method", ["auto", "refocus", "purify", "sor", "srs", "cvar"])
+def test_defenses(method):
+    model = First().double()  # float64, since TF32 convolutions would change the votes
+    robust = pcrobust.defend(model, method, clean=POINTS.mT.double())
+    moved, points = copy.deepcopy(robust).cuda(), DIRTY.mT.double().cuda().requires_grad_()
+    state, scores = torch.cuda.get_rng_state(), moved(points)
+    scores.sum().backward()
+    assert (
+        points.grad.any() and moved.explain(points)[0].keep.is_cuda and torch.equal(torch.cuda.get_rng_state(), state)
+    )
+    torch.testing.assert_close(scores, robust(DIRTY.mT.double()).cuda(), atol=1e-4, rtol=0)
+    with torch.inference_mode(), torch.autocast("cuda"):
+        assert moved.float()(points.float()).dtype == torch.float16
+
+
+def test_training_attacking_and_scoring():
+    model = pcrobust.psft(pcrobust.models.PatchTransformer(width=4).backbone.cuda(), 8)
+    history = pcrobust.fit(
+        model, (POINTS, LABELS), epochs=2, mixed_precision=True, augment=pcrobust.wolfmix, progress=False
+    )
+    trigger = pcrobust.universal_attack(model, (POINTS, LABELS), steps=3)
+    models = {"plain": model, "defended": pcrobust.defend(model, clean=POINTS.cuda())}
+    assert (
+        len(history) == 2
+        and pcrobust.evaluate(models, (POINTS, LABELS), {"attack": trigger}, progress=False).clouds == 8
+    )
