@@ -19,12 +19,10 @@ RUNS = {
         on: {name: False for key, name in SWITCHES.items() if key not in on} for on in ("s", "p", "f", "sp", "sf", "pf")
     },
     "psft+wolfmix": {"augment": pcrobust.wolfmix},
-    "full+wolfmix": {"method": "full", "augment": pcrobust.wolfmix},
     "beta=1": {"concentration": 1.0},
     "beta=1.5": {"concentration": 1.5},
     "backbone-votes": {"selection": "backbone"},
-    "own-selector": {"selection": "network"},
-    "filter-first": {"filter_first": True},
+    "filter-last": {"filter_first": False},
     "train-norms": {"train_norms": True},
     "growing-prompts": {"growing": True},
 }
@@ -36,12 +34,12 @@ class GrowingPrompts(pcrobust.PSFT):
 
     def classify(self, points):
         tokens, positions = self.backbone.embed(points)
-        prompt = self.prompts(points)[:, :1]
+        tokens, prompt = self._filtered(tokens, True), self.prompts(points)[:, :1]
         for depth, block in enumerate(self.backbone.blocks):
             tokens = block(torch.cat([prompt, tokens[:, :depth], tokens[:, depth:] + positions], 1))
         tokens = self.backbone.norm(tokens)
         depth = len(self.backbone.blocks)
-        return self.head(pool_tokens(self._filtered(tokens.roll(-depth, 1), True)))
+        return self.head(pool_tokens(tokens.roll(-depth, 1)))
 
 
 def pretrained(data, full_size):

@@ -59,3 +59,19 @@ def chebyshev(values: ndarray, columns: ndarray, starts: ndarray, centres: ndarr
                 total[i, column] += coefficient * older[i, column]
         older, newer = newer, older
     return total
+
+
+@kernel
+def label_components(neighbors: ndarray, k: int, among: ndarray) -> ndarray:
+    """Union-find. A component is labelled by its lowest index."""
+    roots = np.arange(len(neighbors))
+    for i in range(len(neighbors)):
+        for j in neighbors[i, : k * among[i]]:
+            a, b = i, j if among[j] else i
+            while roots[a] != roots[b]:  # Rem's algorithm: splice the higher path into the lower on the way up
+                a, b = (a, b) if roots[a] > roots[b] else (b, a)
+                above, roots[a] = roots[a], roots[b]
+                a = above
+    for i in range(len(roots)):
+        roots[i] = roots[roots[i]]
+    return roots

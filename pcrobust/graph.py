@@ -42,12 +42,8 @@ def graph_laplacian(points: Points, k: int, *, backend: str = "auto") -> Any:
     ).to(batch.points.device)
 
 
-def components(neighbors: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
-    """The connected component (N,) of each point, over one cloud's (N,k) neighbours. Points not `among` are alone."""
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import connected_components
+def components(neighbors: np.ndarray, k: int, among: np.ndarray | None = None) -> np.ndarray:
+    """Each point's connected component (N,), over its first `k` neighbours. Points not `among` are alone."""
+    from pcrobust._graph_kernels import label_components
 
-    edges = np.ones(neighbors.shape, bool) if among is None else among[:, None] & among[neighbors]
-    starts = np.concatenate([[0], edges.sum(1).cumsum()])
-    graph = csr_array((np.ones(starts[-1]), neighbors[edges], starts), shape=(len(neighbors),) * 2)
-    return connected_components(graph, directed=False)[1]
+    return label_components(neighbors, k, np.ones(len(neighbors), bool) if among is None else among)

@@ -109,7 +109,7 @@ def psft(
     filter: bool = True,
     alpha: float = 0.5,
     concentration: float = 0.5,
-    filter_first: bool = False,
+    filter_first: bool = True,
     train_norms: bool = False,
 ) -> PSFT:
     """A classifier around a frozen copy of `backbone`, to be trained with `fit`.

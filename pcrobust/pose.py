@@ -40,7 +40,7 @@ def _grid() -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     angles = np.linalg.norm(vectors, axis=1) / _LARGEST_TURN
     frames = Rotation.from_rotvec(vectors[angles <= 1], degrees=True).as_matrix()
     directions = fibonacci_sphere(1000).numpy()[:500]
-    return frames, 1 - 0.1 * angles[angles <= 1] ** 2, directions, np.abs(directions @ frames).argmax(1)
+    return frames, 1 - 0.1 * angles[angles <= 1] ** 2, directions.T.copy(), np.abs(directions @ frames).argmax(1)
 
 
 def _directions(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
@@ -77,13 +77,15 @@ def _profile_entropy(xyz: np.ndarray) -> float:
 
 
 def find_pose(surface: Surface) -> Pose:
+    from pcrobust._surface_kernels import direction_density
+
     if not surface.usable:
         return UPRIGHT
     directions, weights = _directions(surface)
-    if weights @ (np.abs(directions).max(1) > np.cos(np.radians(2))) > 0.25:
+    if (weights @ (np.abs(directions) > np.cos(np.radians(2)))).sum() > 0.25:
         return UPRIGHT
     frames, prior, compass, axes = _grid()
-    density = np.exp(40 * ((compass @ directions.T.astype(np.float32)) ** 2 - 1)) @ weights.astype(np.float32)
+    density = direction_density(compass, directions.astype(np.float32), weights.astype(np.float32))
     scores = np.sqrt(density + 0.003)[axes].sum(1) * prior
     centred = surface.xyz - surface.xyz.mean(0)
     centred /= 0.025 * np.sqrt((centred**2).sum(1).mean())

@@ -9,7 +9,7 @@ from torch import Tensor
 from pcrobust._checks import MAX_POINTS, Points, as_batch, check_choice, check_int
 from pcrobust.graph import components
 from pcrobust.sampling import resize
-from pcrobust.surface import Surface
+from pcrobust.surface import NEIGHBORS, Surface
 from pcrobust.transforms import to_unit_sphere, transform, with_xyz
 
 # Rotations to Y up, each of which is its own inverse. That of Z is the one between ModelNet's meshes and its clouds.
@@ -52,5 +52,5 @@ def _far_out(surface: Surface) -> np.ndarray:
         return np.zeros(len(surface.inverse), bool)
     radii = np.linalg.norm(surface.xyz - np.median(surface.xyz, 0), axis=1)
     bulk = np.quantile(radii, 0.9)
-    labels = components(surface.neighbors, surface.distances[:, 1] < max(3 * surface.spacing, 0.15 * bulk))
+    labels = components(surface.neighbors, NEIGHBORS, surface.distances[:, 1] < max(3 * surface.spacing, 0.15 * bulk))
     return ((radii > 1.2 * bulk) & (np.bincount(labels)[labels] < 0.03 * len(surface)))[surface.inverse]

@@ -114,10 +114,10 @@ def influence_order(points: Tensor, scores: Tensor) -> Tensor:
 
 
 def thin_by_influence(classifier: Classifier, points: Tensor, layer: nn.Module | None = None) -> Tensor:
-    """Selection as it is trained: one count for the whole batch, drawn between a quarter of the points and all."""
+    """Selection as it is trained: one count for the whole batch, drawn between half of the points and all."""
     count = points.shape[1]
     order = influence_order(points, influence(classifier, points, [0] * len(points), layer).scores)
-    return take(points, order[:, : int(torch.randint(-(-count // 4), count + 1, ()))])
+    return take(points, order[:, : int(torch.randint(-(-count // 2), count + 1, ()))])
 
 
 class Influence(NamedTuple):

@@ -11,6 +11,7 @@ from pcrobust.surface import Surface, select
 CONTAMINATION = 10.2  # the worst scores of 19 clean clouds in 20 stay below this
 STRAY = 7.5
 LARGEST_CLUSTER = 0.14  # of the cloud; a larger part belongs to the object
+_CERTAIN, _WIDESPREAD = 10.0, 0.01  # a score, and the share of the points above it
 _LINKS = 8
 
 
@@ -30,10 +31,17 @@ def contamination(scores: np.ndarray) -> float:
 
 
 def find_strays(surface: Surface, evidence: float = CONTAMINATION) -> np.ndarray:
-    """Nothing, unless some points are beyond doubt. Then the doubtful ones go too, but never half of the cloud."""
+    """Nothing, unless some points are beyond doubt. Then the doubtful ones go too, but only the worse part."""
     if not surface.usable or contamination(scores := stray_scores(surface)) <= evidence:
         return np.zeros(len(surface), bool)
-    return scores > max(STRAY, np.median(scores))
+    if (scores > _CERTAIN).mean() <= _WIDESPREAD:
+        return scores > max(STRAY, np.median(scores))
+    # Among many strays, some prop each other up. They stand out once the worst are gone.
+    found = scores > max(STRAY - 0.5, np.median(scores))
+    if (rest := Surface(surface.xyz[~found])).usable:
+        scores = stray_scores(rest)
+        found[~found] = (scores > max(STRAY - 1, np.quantile(scores, 0.75)))[rest.inverse]
+    return found
 
 
 def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
@@ -41,8 +49,8 @@ def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
     foreign, alike = np.zeros((2, len(surface)), bool)
     if not surface.usable:
         return foreign, alike
-    labels = components(surface.neighbors[:, :_LINKS])
-    sizes = np.bincount(labels)
+    labels = components(surface.neighbors, _LINKS)
+    sizes = np.bincount(labels).clip(min=1)
     small = (sizes <= LARGEST_CLUSTER * len(surface))[labels]
     if not 0 < small.mean() <= 2 * LARGEST_CLUSTER:  # an object of many small parts has no main body
         return foreign, alike

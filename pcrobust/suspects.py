@@ -10,7 +10,7 @@ from pcrobust.filling import find_mirrors
 from pcrobust.graph import components
 from pcrobust.segments import SCALE, THRESHOLD, ball_members, pick_centres, voxel_members, wavelet_members
 from pcrobust.strays import LARGEST_CLUSTER, find_detached
-from pcrobust.surface import Surface
+from pcrobust.surface import NEIGHBORS, Surface
 
 SUSPECT = 3.0  # the suspicion from which a point joins a suspect that it touches
 
@@ -75,6 +75,6 @@ def find_suspects(surface: Surface, attention: np.ndarray, search: Search) -> Su
         return Suspects(list(top), scores, strength)
     floor = descending[int(LARGEST_CLUSTER * len(scores))]
     high = scores > (max(floor, min(SUSPECT, strength - 1)) if search.ranking == "suspicion" else floor)
-    labels = components(surface.neighbors, high)
+    labels = components(surface.neighbors, NEIGHBORS, high)
     joint = np.isin(labels, labels[top.any(0) & high]) | np.any(find_detached(surface), 0)
     return Suspects([joint] if joint.any() else [], scores, strength)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import pcrobust
 from pcrobust import sampling
+from pcrobust.graph import components
 from pcrobust.surface import Surface
 from pcrobust.testing import clouds
 
@@ -178,3 +179,15 @@ def test_padding_repeats_a_clouds_own_points(sizes):
     ragged = [torch.rand(size, 4) for size in sizes]
     for cloud, padded in zip(ragged, sampling.pad(ragged, 32)):
         assert torch.equal(padded[: len(cloud)], cloud) and torch.equal(padded.unique(dim=0), cloud.unique(dim=0))
+
+
+@given(clouds(min_points=4, max_batch=1), st.integers(1, 3))
+def test_components_against_scipy(points, k):
+    from scipy.sparse.csgraph import connected_components
+
+    neighbors, among = pcrobust.knn(points[0].numpy(), 3).indices, (torch.rand(points.shape[1]) < 0.8).numpy()
+    links = np.zeros((len(among),) * 2)
+    np.put_along_axis(links, neighbors[:, :k], 1, 1)
+    expected = connected_components(links * among * among[:, None], directed=False)[1]
+    found = components(neighbors, k, among)
+    assert np.array_equal(found == found[:, None], expected == expected[:, None])
