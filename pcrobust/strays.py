@@ -49,8 +49,8 @@ def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
     foreign, alike = np.zeros((2, len(surface)), bool)
     if not surface.usable:
         return foreign, alike
-    labels = components(surface.neighbors, _LINKS)
-    sizes = np.bincount(labels).clip(min=1)
+    labels = np.unique(components(surface.neighbors, _LINKS), return_inverse=True)[1]
+    sizes = np.bincount(labels)
     small = (sizes <= LARGEST_CLUSTER * len(surface))[labels]
     if not 0 < small.mean() <= 2 * LARGEST_CLUSTER:  # an object of many small parts has no main body
         return foreign, alike
