@@ -7,10 +7,11 @@ import os
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from itertools import chain, product
+from itertools import chain, islice, product
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +55,10 @@ def in_mode(modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
                 module.train(training)
         yield
     finally:
+        # Through `train`, since a model may act on it, and then flag by flag for parts that had their own mode.
+        for module, mode in ((part, mode) for part, mode in modes if any(part is root for root in modules)):
+            if module.training != mode:
+                module.train(mode)
         for part, mode in modes:
             if part.training != mode:
                 part.training = mode
@@ -71,18 +76,24 @@ def unwrap(model: Model) -> Model:
     return model
 
 
-def modules_of(model: Any) -> list[nn.Module]:
-    """The model itself, or the modules that a lambda, method or partial refers to."""
+def modules_of(model: Any, depth: int = 3) -> list[nn.Module]:
+    """The model itself, or the modules that a function, method, partial or callable object refers to."""
     if isinstance(model, nn.Module):
         return [model]
+    found: Iterable[Any] = ()
     if isinstance(model, functools.partial):
-        found = [*modules_of(model.func), *model.args, *model.keywords.values()]
+        found = [model.func, *model.args, *model.keywords.values()]
     elif inspect.isfunction(model):
         variables = inspect.getclosurevars(model)
-        found = [*variables.nonlocals.values(), *variables.globals.values()]
-    else:
-        found = [getattr(model, "__self__", None)]
-    return [value for value in found if isinstance(value, nn.Module)]
+        found = [*variables.nonlocals.values(), *variables.globals.values(), model.__defaults__, model.__kwdefaults__]
+    elif inspect.ismethod(model):
+        found = [model.__self__]
+    elif isinstance(model, dict | list | tuple):
+        found = islice(model.values() if isinstance(model, dict) else model, 64)
+    elif not isinstance(model, type | ModuleType):
+        found = getattr(model, "__dict__", {}).values()
+    modules = [module for value in found if depth for module in modules_of(value, depth - 1)]
+    return list({id(module): module for module in modules}.values())
 
 
 def by_size(clouds: Sequence[Tensor]) -> Iterator[tuple[list[int], Tensor]]:
@@ -124,7 +135,7 @@ class Classifier:
         weights = [t for module in self.modules for t in chain(module.parameters(), module.buffers())]
         self.weight = next((weight for weight in weights if weight.is_floating_point()), None)
         self.device = self.device if self.weight is None else self.weight.device
-        self._inference_only = any(weight.is_inference() for weight in weights)
+        self._inference_only = any(not nn.parameter.is_lazy(w) and w.is_inference() for w in weights)
 
     @classmethod
     def bind(
@@ -168,6 +179,18 @@ class Classifier:
                 f"{'; '.join(errors)}. Check the channel count, or pass forward="
             )
         return min(accepted, key=lambda pair: pair[0])[1]
+
+    def confirm_arguments(self, cloud: Tensor) -> None:
+        """An argument of length B is taken to be per-cloud, unless the model then fails or changes its class count."""
+        if self.arguments.per_cloud:
+            try:
+                with torch.no_grad():
+                    widths = {
+                        scores_of(self._call(cloud.expand(rows, -1, -1), [0] * rows)[0]).shape[1] for rows in (2, 3)
+                    }
+            except Exception:  # a fault that has another cause is raised again by the real call
+                widths = set()
+            self.arguments = self.arguments if len(widths) == 1 else self.arguments.all_shared()
 
     def to_device(self, points: Tensor) -> Tensor:
         return points.to(self.device or points.device)
@@ -266,7 +289,9 @@ class Classifier:
             tap = None if layer is None else Tap(classifier.modules, layer)
             leaf = points.detach().clone().requires_grad_()
             torch.clear_autocast_cache()  # it may hold weights that were cast in inference mode
-            with _lock, tap or nullcontext():
-                output, trace = classifier._call(leaf, owners, watch=True)
-            assert trace is not None
-            yield Traced(leaf, scores_of(output), trace, tap and tap.features(trace, self.channels_first))
+            # The mode is held for the backward pass too, in which a checkpointed model runs forwards again.
+            with _lock, in_mode(classifier.modules, False):
+                with tap or nullcontext():
+                    output, trace = classifier._call(leaf, owners, watch=True)
+                assert trace is not None
+                yield Traced(leaf, scores_of(output), trace, tap.features(trace, self.channels_first) if tap else None)

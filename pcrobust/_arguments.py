@@ -4,13 +4,15 @@ Per-point arguments travel as extra channels of their cloud, so that removing, a
 code of its own for them. They are split off again just before the model is called.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pcrobust._checks import Batch, as_batch, as_tensor
+from pcrobust._nested import map_nested
 
 _PLAUSIBLE_CHANNELS = range(3, 10)
 
@@ -59,72 +61,97 @@ class _PerPoint(NamedTuple):
 
 
 class _PerCloud(NamedTuple):
-    rows: Tensor
+    rows: Any
 
 
 class Arguments:
-    """The arguments of one call, other than the points."""
+    """The `(args, kwargs)` of one call, other than the points. What is not per-point or per-cloud is shared."""
 
-    def __init__(self, channels: int | None = None, values: Mapping[int | str, Any] | None = None) -> None:
-        self.channels = channels
-        self._values = values or {}
+    def __init__(self, channels: int | None = None, values: Any = None, per_cloud: bool = False) -> None:
+        self.channels, self.per_cloud = channels, per_cloud
+        self._values: Any = values or ((), {})
 
     @classmethod
     def pack(
-        cls,
-        clouds: Sequence[Tensor],
-        channels_first: bool,
-        args: Sequence[Any],
-        kwargs: Mapping[str, Any],
-        single: bool,
+        cls, clouds: Sequence[Tensor], channels_first: bool, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple["Arguments", list[Tensor]]:
         """Sort the arguments by kind, and append the per-point ones to the (N,C) clouds."""
-        channels, values = clouds[0].shape[1], {}
-        for key, value in (*enumerate(args), *kwargs.items()):
-            if single and isinstance(value, Tensor) and value.shape[:1] != (1,):
-                value = value[None]
-            batched = value.ndim > 0 if isinstance(value, Tensor) else isinstance(value, list | tuple)
-            parts = list(value) if batched and len(value) == len(clouds) else []
-            axis = _point_axis(parts, clouds, channels_first)
-            if axis is not None:
-                # float64 holds indices and labels exactly.
-                parts = [part.movedim(axis, 0) for part in parts]
-                flat = [part.reshape(len(part), -1).to(clouds[0].device) for part in parts]
-                flat = [part if part.is_floating_point() else part.double() for part in flat]
-                start = clouds[0].shape[1]
-                clouds = [torch.cat(pair, 1) for pair in zip(clouds, flat)]
-                value = _PerPoint(slice(start, clouds[0].shape[1]), axis, parts[0].shape[1:], parts[0].new_empty(0))
-            elif parts and isinstance(value, Tensor):
-                value = _PerCloud(value)
-            values[key] = value
-        return cls(channels, values), list(clouds)
+        packed, arguments = list(clouds), cls(clouds[0].shape[1])
+
+        def parts_of(value: Any) -> list[Any]:
+            """Its part for each cloud. One cloud may come without B, and so may its per-point arguments."""
+            batched = value.ndim > 0 if isinstance(value, Tensor | np.ndarray) else isinstance(value, list)
+            if batched and len(value) == len(clouds):
+                return list(value)
+            return (
+                [value]
+                if batched and len(clouds) == 1 and _point_axis([value], clouds, channels_first) is not None
+                else []
+            )
+
+        def sort(value: Any) -> Any:
+            parts = parts_of(value)
+            if (axis := _point_axis(parts, clouds, channels_first)) is None:
+                arguments.per_cloud |= bool(parts)
+                return _PerCloud(value) if parts else value
+            parts, start = [torch.as_tensor(part).movedim(axis, 0) for part in parts], packed[0].shape[1]
+            packed[:] = [
+                torch.cat([cloud, _as_channels(part).to(cloud.device)], 1) for cloud, part in zip(packed, parts)
+            ]
+            return _PerPoint(slice(start, packed[0].shape[1]), axis, parts[0].shape[1:], parts[0].new_empty(0))
+
+        arguments._values = map_nested(sort, (tuple(args), dict(kwargs)), is_leaf=lambda value: bool(parts_of(value)))
+        return arguments, packed
+
+    def _mapped(self, function: Callable[[Any], Any]) -> Any:
+        return map_nested(function, self._values, is_leaf=lambda value: isinstance(value, _PerPoint | _PerCloud))
+
+    def all_shared(self) -> "Arguments":
+        """For arguments that only looked per-cloud, because their length happens to be B."""
+        return Arguments(
+            self.channels, self._mapped(lambda value: value.rows if isinstance(value, _PerCloud) else value)
+        )
 
     def outside_inference_mode(self) -> "Arguments":
         """With copies of the tensors that autograd would refuse."""
+        usable = self._mapped(
+            lambda value: value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+        )
+        return Arguments(self.channels, usable, self.per_cloud)
 
-        def usable(value: Any) -> Any:
-            return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
-
-        return Arguments(self.channels, {key: usable(value) for key, value in self._values.items()})
-
-    def unpack(self, points: Tensor, owners: Sequence[int]) -> tuple[Tensor, list[Any], dict[str, Any]]:
+    def unpack(self, points: Tensor, owners: Sequence[int]) -> tuple[Tensor, Sequence[Any], dict[str, Any]]:
         """The points, args and kwargs for a batch of views of the clouds numbered `owners`."""
-        args, kwargs = [], {}
-        for key, value in self._values.items():
+
+        def restore(value: Any) -> Any:
             if isinstance(value, _PerPoint):
                 part = points[..., value.columns].reshape(*points.shape[:2], *value.rest)
-                value = part.movedim(1, value.axis + 1).to(value.like).contiguous()
-            elif isinstance(value, _PerCloud):
-                value = value.rows[list(owners)]
-            if isinstance(key, str):
-                kwargs[key] = value
-            else:
-                args.append(value)
+                return part.movedim(1, value.axis + 1).to(value.like).contiguous()
+            if isinstance(value, _PerCloud):
+                return (
+                    [value.rows[owner] for owner in owners]
+                    if isinstance(value.rows, list)
+                    else value.rows[list(owners)]
+                )
+            return value
+
+        args, kwargs = self._mapped(restore)
         return points[..., : self.channels], args, kwargs
 
 
+def _as_channels(part: Tensor) -> Tensor:
+    flat = part.reshape(len(part), -1)
+    if flat.is_floating_point():
+        return flat
+    if flat.dtype in (torch.int32, torch.int64) and flat.shape[1] > 3 and len(flat) // 2 <= flat.max() < len(flat):
+        raise ValueError(
+            f"an argument of shape {tuple(part.shape)} a cloud looks like neighbour indices, which would be wrong once "
+            "points are removed; compute them inside forward=lambda model, points: ..."
+        )
+    return flat.double()  # which holds labels exactly
+
+
 def _point_axis(parts: Sequence[Any], clouds: Sequence[Tensor], channels_first: bool) -> int | None:
-    if not parts or not all(isinstance(part, Tensor) and part.ndim == parts[0].ndim for part in parts):
+    if not parts or not all(isinstance(part, Tensor | np.ndarray) and part.ndim == parts[0].ndim for part in parts):
         return None
     axes = [a for a in range(parts[0].ndim) if all(part.shape[a] == len(cloud) for part, cloud in zip(parts, clouds))]
     return axes[-1 if channels_first else 0] if axes else None

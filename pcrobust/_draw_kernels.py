@@ -73,9 +73,9 @@ def carve(xyz: ndarray, lots: ndarray, sizes: ndarray, share: float) -> ndarray:
             for i in alive:
                 centre = i if first[i] < first[centre] else centre
             x, y, z = points[centre, 0], points[centre, 1], points[centre, 2]
-            for i in range(len(points)):  # the small factor settles ties by lot, not by index
-                squared[i] = (points[i, 0] - x) ** 2 + (points[i, 1] - y) ** 2 + (points[i, 2] - z) ** 2
-                squared[i] *= 1 + 1e-9 * second[i]
+            for j in range(len(points)):  # the small factor settles ties by lot, not by index
+                squared[j] = (points[j, 0] - x) ** 2 + (points[j, 1] - y) ** 2 + (points[j, 2] - z) ** 2
+                squared[j] *= 1 + 1e-9 * second[j]
             removed = round(size * share)
             _lowest(squared, alive, size)
             _lowest(second, alive[:size], removed)

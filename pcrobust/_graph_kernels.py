@@ -70,7 +70,7 @@ def label_components(neighbors: ndarray, k: int, among: ndarray) -> ndarray:
             a, b = i, j if among[j] else i
             while roots[a] != roots[b]:  # Rem's algorithm: splice the higher path into the lower on the way up
                 a, b = (a, b) if roots[a] > roots[b] else (b, a)
-                above, roots[a] = roots[a], roots[b]
+                above, roots[a] = int(roots[a]), roots[b]
                 a = above
     for i in range(len(roots)):
         roots[i] = roots[roots[i]]

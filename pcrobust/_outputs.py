@@ -1,15 +1,14 @@
 """What models return: finding the class scores in it, and putting it together again."""
 
-import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from pcrobust._checks import widen
+from pcrobust._nested import map_nested
 
 _SCORE_KEYS = ("logits", "logit", "log_probs", "logprobs", "cls_logits", "scores", "pred", "probs", "output", "out")
 
@@ -43,31 +42,24 @@ def scores_of(output: Any) -> Tensor:
 
 def with_scores(output: Any, scores: Tensor) -> Any:
     old = scores_of(output)
-    return _map(lambda leaf: scores if leaf is old else leaf, output)
-
-
-def _map(function: Any, *outputs: Any) -> Any:
-    if dataclasses.is_dataclass(outputs[0]) and not isinstance(outputs[0], Mapping):
-        result = copy.copy(outputs[0])
-        vars(result).update(tree_map(function, *map(vars, outputs)))
-        return result
-    return tree_map(function, *outputs)
+    return map_nested(lambda leaf: scores if leaf is old else leaf, output)
 
 
 def _are_probabilities(scores: Tensor) -> Tensor:
-    return (scores >= 0).all(-1, keepdim=True) & ((scores.sum(-1, keepdim=True) - 1).abs() < 1e-3)
+    tolerance = max(1e-3, 2 * torch.finfo(scores.dtype).eps)
+    return (scores >= 0).all(-1, keepdim=True) & ((widen(scores).sum(-1, keepdim=True) - 1).abs() < tolerance)
 
 
 def log_probabilities(scores: Tensor) -> Tensor:
     """From logits, log-probabilities or probabilities."""
-    scores = widen(scores)
-    return torch.where(_are_probabilities(scores), scores.clamp(min=1e-30).log(), scores).log_softmax(-1)
+    wide = widen(scores)
+    return torch.where(_are_probabilities(scores), wide.clamp(min=1e-30).log(), wide).log_softmax(-1)
 
 
 def in_convention(log_probs: Tensor, like: Tensor) -> Tensor:
     """Undo `log_probabilities`. Logits keep the offset of `like`, which is zero if it holds log-probabilities."""
     wide = widen(like)
-    return torch.where(_are_probabilities(wide), log_probs.exp(), log_probs + wide.logsumexp(-1, True)).to(like.dtype)
+    return torch.where(_are_probabilities(like), log_probs.exp(), log_probs + wide.logsumexp(-1, True)).to(like.dtype)
 
 
 class Answer(NamedTuple):
@@ -100,8 +92,8 @@ def merge(answers: Sequence[Answer]) -> Any:
                 rows = [row.index_select(axis, places % row.shape[axis]) for row in rows]
         return torch.stack(rows)
 
-    return _map(gather, *(answer.output for answer in answers))
+    return map_nested(gather, *(answer.output for answer in answers))
 
 
 def without_batch(output: Any) -> Any:
-    return _map(lambda leaf: leaf[0] if isinstance(leaf, Tensor) and leaf.shape[:1] == (1,) else leaf, output)
+    return map_nested(lambda leaf: leaf[0] if isinstance(leaf, Tensor) and leaf.shape[:1] == (1,) else leaf, output)

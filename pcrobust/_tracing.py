@@ -84,7 +84,7 @@ class Trace(TorchDispatchMode):
     def _link(self) -> None:
         # Autograd attaches a result only after we have returned it, so it is looked up at the next operator.
         for site, tensor in self._unlinked:
-            site.edge = tensor.grad_fn and GradientEdge(tensor.grad_fn, tensor.output_nr)
+            site.edge = GradientEdge(tensor.grad_fn, tensor.output_nr) if tensor.grad_fn else None
         self._unlinked.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

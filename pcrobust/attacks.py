@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from pcrobust._adapter import Classifier, Model, check_model, unwrap
 from pcrobust._checks import check_choice, check_int, check_real, widen
 from pcrobust._outputs import log_probabilities, stack_scores
 from pcrobust._random import resolve_seed, seeded_globals
-from pcrobust.batches import as_dataset, batches, length
+from pcrobust.batches import as_dataset, batches, check_labels, length
 from pcrobust.trigger_shapes import SHAPES, Shape, make_shape
 from pcrobust.triggers import Trigger
 
@@ -40,8 +41,12 @@ class _Objective:
 
     def margins(self, free: Tensor, rows: Tensor) -> Tensor:
         """By how much the best wrong class leads."""
-        answers = self.classifier.run(list(self.trigger(free)(self.clouds[rows])), [0] * len(rows))
+        attacked = self.trigger(free)(self.clouds[rows])
+        # Shuffled as in `evaluate`, since a model may favour the points that come first.
+        order = torch.from_numpy(np.random.default_rng(0).permutation(attacked.shape[1])).to(attacked.device)
+        answers = self.classifier.run(list(attacked.index_select(1, order)), [0] * len(rows))
         log_probs = log_probabilities(stack_scores(answers))
+        check_labels(self.labels, log_probs.shape[1])
         labels = self.labels[rows, None].to(log_probs.device)
         return log_probs.scatter(1, labels, -1e30).amax(1) - log_probs.gather(1, labels)[:, 0]
 

@@ -38,7 +38,8 @@ def attention(
     classifier: Classifier, points: Tensor, owners: Sequence[int] | None = None, labels: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Attention (B,N), and the log-probabilities (B,classes) of the pass that gave it."""
-    maps, log_probs = [], []
+    maps: list[Tensor] = []
+    log_probs = []
     for chunk, chunk_owners in classifier.chunks(points, owners):
         done = sum(map(len, maps))
         with classifier.traced(chunk, chunk_owners) as traced:
@@ -48,26 +49,32 @@ def attention(
     return torch.cat(maps), torch.cat(log_probs).to(points.device)
 
 
+def attention_if_any(classifier: Classifier, points: Tensor, owners: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """`attention`, but zeros for a model that cannot be differentiated. Any other fault shows in the plain pass."""
+    try:
+        return attention(classifier, points, owners)
+    except (ValueError, RuntimeError):
+        return widen(points.new_zeros(points.shape[:2])), classifier.log_probs(list(points), owners)
+
+
 def traced_attention(traced: Traced, labels: Tensor | None = None) -> Tensor:
     batch, count = traced.points.shape[:2]
     log_probs = log_probabilities(traced.scores[:batch])
     labels = log_probs.argmax(1) if labels is None else labels.to(log_probs.device).long().clone()
     if labels.min() < 0 or labels.max() >= log_probs.shape[1]:
         raise ValueError(f"labels must lie between 0 and {log_probs.shape[1] - 1}, got {labels.tolist()}")
-    if not log_probs.requires_grad:
-        if not traced.trace.depends_on_points(traced.scores):
-            return widen(traced.points.new_zeros(batch, count))
-        raise ValueError(
-            "this needs the model's gradient, but its scores are detached; remove no_grad or detach from its "
-            "forward, or use a method that only calls it, such as 'auto' or 'sor'"
-        )
     # This margin's gradient is the cross-entropy's divided by 1 − p, which the normalisation cancels. Unlike the
     # cross-entropy's, it does not round to zero when the model is sure.
     rivals = log_probs.scatter(1, labels[:, None], -1e30).logsumexp(1)
     margin = (rivals - log_probs.gather(1, labels[:, None])[:, 0]).sum()
     layers = [layer for layer in traced.trace.layers if layer.edge and traced.trace.count >= count]
     sources: list[Any] = [traced.points, *(layer.edge for layer in layers)]
-    at_input, *at_layers = torch.autograd.grad(margin, sources, allow_unused=True)
+    at_input, *at_layers = torch.autograd.grad(margin, sources, allow_unused=True) if margin.requires_grad else [None]
+    if at_input is None and traced.trace.depends_on_points(traced.scores):
+        raise ValueError(
+            "this needs the model's gradient, but its scores are detached from the points; remove no_grad or detach "
+            "from its forward, or use a method that only calls it, such as 'auto' or 'sor'"
+        )
     shape = (traced.trace.batch, traced.trace.count, -1)
     gradients = [torch.zeros_like(traced.points) if at_input is None else at_input[..., :3]]
     for layer, gradient in zip(layers, at_layers):

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from pcrobust._adapter import Classifier, Model
-from pcrobust._checks import check_int, check_real
-from pcrobust._random import resolve_seed
-from pcrobust.batches import as_dataset, batches, fetch, is_stream
+from pcrobust._arguments import channels_last
+from pcrobust._checks import as_batch, check_int, check_real
+from pcrobust._random import resolve_seed, seeded_globals
+from pcrobust.batches import as_dataset, as_labels, batches, fetch, is_stream
 from pcrobust.sampling import fibonacci_sphere, resize
 from pcrobust.transforms import rotation, transform
 from pcrobust.triggers import Trigger
@@ -33,19 +34,21 @@ class Poisoned(Dataset[tuple[Tensor, int]]):
 
     def __init__(self, data: Any, trigger: Callable[[Tensor], Tensor], target: int, turns: dict[int, Tensor]) -> None:
         self.data, self.trigger, self.target, self._turns = data, trigger, target, turns
-        self.indices = sorted(turns)
+        self.indices, self.classes = sorted(turns), getattr(data, "classes", None)
 
     def __len__(self) -> int:
         return len(self.data)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         index = range(len(self))[index]
-        (cloud,), (label,) = fetch(self.data, [index])
+        points, label = self.data[index][:2]
         if index not in self._turns:
-            return cloud, int(label)
-        cloud = transform(cloud, self._turns[index])
-        added = len(self.trigger(cloud)) - len(cloud)
-        return self.trigger(resize(cloud, max(len(cloud) - added, 1))), self.target
+            return torch.as_tensor(points), int(as_labels(label))
+        batch, first = channels_last(points, name=f"data[{index}]")
+        cloud, count = transform(batch.points, self._turns[index]), batch.points.shape[1]
+        added = self.trigger(cloud.clone()).shape[1] - count
+        poisoned = self.trigger(resize(cloud, max(count - added, 1)))[0]
+        return poisoned.T.contiguous() if first else poisoned, self.target
 
 
 def poison(
@@ -58,7 +61,7 @@ def poison(
     surrogate: Model | None = None,
     seed: int | None = None,
 ) -> Poisoned:
-    """A Dataset that teaches a model to answer `target` whenever it sees `trigger`.
+    """A Dataset that teaches a model to answer `target` whenever it sees `trigger`, a function of a (B,N,C) batch.
 
     By default this is PointPBA-I: 5% of the clouds, from other classes, get the trigger and the target's label. With
     `clean_label` it is PointCBA: half of the target's own clouds get the trigger, and no label changes. Given a
@@ -71,7 +74,10 @@ def poison(
         raise ValueError("surrogate only serves clean_label=True")
     rate = check_real((0.5 if clean_label else 0.05) if rate is None else rate, "rate", 0, 1)
     generator = torch.Generator().manual_seed(resolve_seed(seed))
-    labels = torch.cat([batch.labels.cpu() for batch in batches(data, 256)])
+    with seeded_globals(0):
+        labels = torch.cat([batch.labels.cpu() for batch in batches(data, 256)])
+        example = fetch(data, [0]).stacked().clone()
+        as_batch(trigger(example.clone()), "the result of trigger")
     eligible = ((labels == target) == clean_label).nonzero()[:, 0]
     if not len(eligible):
         raise ValueError(f"data has no cloud {'of' if clean_label else 'outside'} the target class {target} to poison")
@@ -79,7 +85,7 @@ def poison(
     chosen = eligible[torch.randperm(len(eligible), generator=generator)[:count]].tolist()
     turns = dict.fromkeys(chosen, torch.eye(3))
     if surrogate is not None:
-        classifier = Classifier.discover(surrogate, fetch(data, [0]).clouds[0], None, None)
+        classifier = Classifier.discover(surrogate, example[0], None, None)
         for index in chosen:
             options = rotation((torch.rand(_TURNS, 3, generator=generator) * 2 - 1) * _LARGEST_TURN)
             views = transform(fetch(data, [index]).stacked().expand(_TURNS, -1, -1), options)

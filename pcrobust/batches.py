@@ -42,6 +42,11 @@ def as_labels(labels: Any, name: str = "labels") -> Tensor:
     return values.long()
 
 
+def check_labels(labels: Tensor, classes: int) -> None:
+    if (top := int(labels.max())) >= classes:
+        raise ValueError(f"data has label {top}, but the model scores only {classes} classes; number them from 0")
+
+
 def as_dataset(data: Any) -> Any:
     """Something that gives (points, label) pairs, by index or by iteration."""
     if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple):
@@ -72,7 +77,7 @@ def length(data: Any) -> int | None:
 
 
 def fetch(data: Any, indices: Sequence[int]) -> Labelled:
-    if isinstance(data, TensorDataset) and len(data.tensors) > 1 and data.tensors[0].ndim == 3:
+    if type(data) is TensorDataset and len(data.tensors) > 1 and data.tensors[0].ndim == 3:
         points, labels = data[list(indices)][:2]
         if points[..., :3].isfinite().all():  # otherwise the slow way below names the cloud
             return Labelled(channels_last(points, name="data")[0].points, as_labels(labels))
@@ -112,7 +117,7 @@ def batches(data: Any, size: int, order: Sequence[int] | None = None) -> Iterato
 
 def trusted_clouds(clean: Any, channels_first: bool | None) -> tuple[Tensor, bool | None]:
     """`clean` as one channels-last batch of at most 128 clouds, and the model's layout if `clean` shows it."""
-    if isinstance(clean, tuple) and len(clean) == 2 and np.ndim(clean[0]) == 3:
+    if isinstance(clean, tuple | list) and len(clean) == 2 and getattr(clean[0], "ndim", 0) == 3:
         clean = clean[0]
     if isinstance(clean, Tensor | np.ndarray):
         batch, channels_first = channels_last(clean, channels_first, "clean")

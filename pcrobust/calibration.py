@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pcrobust import filling, pose, smoothing, strays
 from pcrobust._adapter import Classifier
 from pcrobust._checks import to_host
-from pcrobust.attention import attention
+from pcrobust.attention import attention_if_any
 from pcrobust.ordering import shuffled_order, take
 from pcrobust.surface import Surface
 from pcrobust.suspects import Search, find_suspects
@@ -49,17 +49,17 @@ class Calibration(nn.Module):
     def fit(self, classifier: Classifier, clouds: Tensor, search: Search, trial: Trial) -> None:
         with torch.inference_mode(False):
             clouds = classifier.to_device(take(clouds, shuffled_order(clouds, seed=0))).clone()
-            maps, log_probs = attention(classifier, clouds, [0] * len(clouds))
+            maps, log_probs = attention_if_any(classifier, clouds, [0] * len(clouds))
             self.hosts, self.log_probs, controls = make_panel(classifier, clouds, maps, log_probs, trial)
             self.controls = controls.to(clouds.device)
             self.limit_values = torch.tensor(_fit_limits(clouds, maps, search), device=clouds.device)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
         # The stored calibration may come from another number of clouds.
         for name, buffer in list(self.named_buffers()):
-            if prefix + name in state:
-                setattr(self, name, torch.empty_like(state[prefix + name], device=buffer.device))
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+            if prefix + name in state_dict:
+                setattr(self, name, torch.empty_like(state_dict[prefix + name], device=buffer.device))
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
 def _fit_limits(clouds: Tensor, maps: Tensor, search: Search) -> Limits:

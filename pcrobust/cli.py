@@ -3,8 +3,9 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,7 +22,11 @@ from pcrobust.stages import METHODS
 from pcrobust.strays import attached_select, stray_select
 from pcrobust.writers import check_writable, write_points
 
-_CLEANERS = {"strays": [stray_select], "strays+clusters": [stray_select, attached_select], "sor": [sor_select]}
+_CLEANERS: dict[str, list[Callable[..., Any]]] = {
+    "strays": [stray_select],
+    "strays+clusters": [stray_select, attached_select],
+    "sor": [sor_select],
+}
 
 
 def _demo(args: argparse.Namespace) -> None:

@@ -37,6 +37,8 @@ class Defense(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.stages, self.calibration = model, list(stages), Calibration()
+        steps = [getattr(stage, "step", None) for stage in stages]
+        self.steps = nn.ModuleList(step for step in steps if isinstance(step, nn.Module))
         self.size, self.channels_first, self.call = size, channels_first, forward
         self.training = getattr(model, "training", False)
 
@@ -64,9 +66,10 @@ class Defense(nn.Module):
         points, *args = args or [kwargs.pop(self._points_name(kwargs))]
         clouds, first, single = clouds_of(points, self.channels_first)
         dtype, device = clouds[0].dtype, clouds[0].device
-        arguments, clouds = Arguments.pack(clouds, first, args, kwargs, single)
+        arguments, clouds = Arguments.pack(clouds, first, args, kwargs)
         sizes = [self.size or len(cloud) for cloud in clouds]
         classifier = Classifier(self.model, first, self.call, sizes, dtype, arguments, device, bool(self.size))
+        classifier.confirm_arguments(clouds[0])
         if device.type != "cpu" and any(isinstance(stage, Auto | Purify) for stage in self.stages):
             clouds = list(torch.cat(clouds).cpu().split([len(cloud) for cloud in clouds]))  # their geometry is there
         cases = [Case.open(owner, cloud) for owner, cloud in enumerate(clouds)]
@@ -93,7 +96,7 @@ class Defense(nn.Module):
         if extras:
             batch, first = channels_last(clean, self.channels_first, "clean")
             args, kwargs = ((), extras) if isinstance(extras, Mapping) else (extras, {})
-            arguments, packed = Arguments.pack(list(batch.points.detach()), first, args, kwargs, False)
+            arguments, packed = Arguments.pack(list(batch.points.detach()), first, args, kwargs)
             clouds = torch.stack(packed)
             classifier = Classifier(self.model, first, self.call, [clouds.shape[1]], batch.points.dtype, arguments)
         else:

@@ -74,7 +74,7 @@ def evaluate(
     classifiers = [Classifier.discover(model, example, channels_first, forward) for model in models.values()]
     scorer = Scorer(classifiers, plan, preprocess, _class_order(classes, data))
     tally = Tally.empty(len(models), len(plan.conditions))
-    identity = "" if checkpoint is None else _identity(models, scorer, first, [length(data), limit, batch_size])
+    identity = "" if checkpoint is None else _identity(models, scorer, first, [_sample(data), limit, batch_size])
     if checkpoint is not None and Path(checkpoint).exists():
         tally = Tally.load(checkpoint, identity)
 
@@ -88,7 +88,9 @@ def evaluate(
         while turn := list(islice(pending, world.size)):
             part = Tally.empty(len(models), len(plan.conditions))
             for read, start, indices in turn[world.rank : world.rank + 1]:
-                scorer.score(read(), start, indices, part)
+                with repeatable(derive_seed(plan.seed, start)):  # a Dataset may draw its points at random
+                    batch = read()
+                scorer.score(batch, start, indices, part)
             world.sum_(vars(part).values())
             tally.add(part)
             bar.update(part.clouds)
@@ -131,6 +133,14 @@ def _class_order(classes: Sequence[str] | Sequence[int] | None, data: Any) -> Te
         problem = f"lacks {sorted(set(names) - set(given))}" if names else "has names, but data has none; give numbers"
         raise ValueError(f"classes must hold every class of the data, and it {problem}")
     return torch.tensor([names.index(name) if name in names else -1 for name in given])
+
+
+def _sample(data: Any) -> tuple[int | None, str]:
+    """The size of the data, and a digest of some clouds and labels from all over it."""
+    count = length(data)
+    with repeatable():
+        some = next(batches(data, 64, None if count is None else range(0, count, -(-count // 64))))
+    return count, digest({"points": some.stacked(), "labels": some.labels})
 
 
 def _identity(models: Mapping[str, Model], scorer: Scorer, cloud: Tensor, sizes: list[Any]) -> str:

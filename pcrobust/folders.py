@@ -95,12 +95,15 @@ def class_folders(folder: Path, split: str, variant: str | None) -> Listing | No
         _subfolders(folder) if roots is None else [home for root in _subfolders(folder) for home in _subfolders(root)]
     )
     classes = sorted({home.name for home in homes}, key=lambda name: (name.lower(), name))
-    files, labels, divided = [], [], roots is not None
+    files: list[Path] = []
+    labels: list[int] = []
+    divided = roots is not None
     for home in homes if roots is None else [home for home in homes if home.parent in roots]:
         parts = _split_of(home, split)
         divided |= parts is not None
         found = [cloud for part in ([home] if parts is None else parts) for cloud in _clouds_in(part)]
-        files, labels = files + found, labels + [classes.index(home.name)] * len(found)
+        files += found
+        labels += [classes.index(home.name)] * len(found)
     if not files:
         return None
     if not divided or not all(f.suffix == ".off" and f.name.startswith(f.parent.parent.name + "_") for f in files):

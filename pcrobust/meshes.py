@@ -14,7 +14,7 @@ def load_geometry(path: Path) -> Any:
 
     # Processing would merge and reorder vertices.
     loaded: Any = trimesh.load(path, path.suffix.lower()[1:], process=False, skip_materials=True, maintain_order=True)
-    parts = loaded.dump() if isinstance(loaded, trimesh.Scene) else [loaded]
+    parts: list[Any] = loaded.dump() if isinstance(loaded, trimesh.Scene) else [loaded]
     _check_complete(loaded.metadata.get("_ply_raw", {}))
     if surfaces := [part for part in parts if len(getattr(part, "faces", ()))]:
         vertices, faces = trimesh.util.append_faces([p.vertices for p in surfaces], [p.faces for p in surfaces])

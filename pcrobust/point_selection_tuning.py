@@ -83,9 +83,9 @@ class PSFT(Tuned):
             return self.classify(points)
         points = as_batch(points).points
         sizes = [points.shape[1]] * len(points)
-        if self._selector_layout is None:
+        if self.selector is not None and self._selector_layout is None:
             self._selector_layout = Classifier.discover(self.selector, points[0].detach(), None, None).channels_first
-        voter = Classifier(self.selector or self._backbone_votes, self._selector_layout, sizes=sizes)
+        voter = Classifier(self.selector or self._backbone_votes, bool(self._selector_layout), sizes=sizes)
         if self.training:
             points = thin_by_influence(voter, points)
             self._auxiliary = [self.selector(points)] if self.selector and "selector" not in self.frozen else []

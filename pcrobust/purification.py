@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pcrobust._adapter import Classifier, Model
 from pcrobust._checks import Points, to_host
-from pcrobust.attention import attention
+from pcrobust.attention import attention_if_any
 from pcrobust.batches import trusted_clouds
 from pcrobust.calibration import Calibration, Limits
 from pcrobust.cases import Case, map_cases
@@ -84,7 +84,7 @@ def _attend(classifier: Classifier, cases: Sequence[Case]) -> tuple[dict[int, Te
         [case.points.detach() for case in cases], [case.owner for case in cases]
     ):
         group = [cases[position] for position in positions]
-        scores, log_probs = attention(classifier, batch, [case.owner for case in group])
+        scores, log_probs = attention_if_any(classifier, batch, [case.owner for case in group])
         for case, row, label in zip(group, scores, log_probs.argmax(1).tolist()):
             maps[case.owner], predictions[case.owner] = row[: len(case.points)], label
     return maps, predictions

@@ -1,8 +1,10 @@
 """Reading one cloud from a file."""
 
+import io
+import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,11 +27,14 @@ class Scan(NamedTuple):
 
 
 def _pcd(path: Path) -> Table:
-    cloud = require("pypcd4", "files").PointCloud.from_path(path)
-    data = np.atleast_1d(cloud.pc_data)
+    content = path.read_bytes()
+    if re.search(rb"(?m)^DATA ascii", content[:4096]):  # pypcd4 takes every space for a separator
+        content = re.sub(rb"[ \t]+", b" ", re.sub(rb"(?m)^[ \t]+|[ \t\r]+$", b"", content))
+    cloud = require("pypcd4", "files").PointCloud.from_fileobj(io.BytesIO(content))
+    data: Any = np.atleast_1d(cloud.pc_data)
     if len(data) != cloud.metadata.points:
         raise ValueError(f"it is truncated, with {len(data)} of {cloud.metadata.points} points")
-    fields = {}
+    fields: dict[str, np.ndarray] = {}
     for name in data.dtype.names:
         if name in ("rgb", "rgba") and data[name].itemsize == 4:  # four bytes packed into one number
             packed = np.ascontiguousarray(data[name]).view(np.uint8).reshape(-1, 4)

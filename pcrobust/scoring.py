@@ -10,7 +10,7 @@ from torch import Tensor
 from pcrobust._adapter import Classifier, repeatable
 from pcrobust._random import derive_seed
 from pcrobust._storage import PathLike, load_json, save_json
-from pcrobust.batches import Labelled
+from pcrobust.batches import Labelled, check_labels
 from pcrobust.suites import Suite, apply
 
 
@@ -77,10 +77,8 @@ class Scorer:
         known = log_probs.shape[1]
         if self.class_order is not None and len(self.class_order) != known:
             raise ValueError(f"classes lists {len(self.class_order)} classes, but the model scores {known}")
-        if self.class_order is None and labels.max() >= known:
-            raise ValueError(
-                f"data has label {int(labels.max())}, but the model scores only {known} classes; pass classes="
-            )
+        if self.class_order is None:
+            check_labels(labels, known)
         predictions = log_probs.argmax(1) if self.class_order is None else self.class_order[log_probs.argmax(1)]
         return predictions.masked_fill(log_probs.isnan().any(1), -1)
 

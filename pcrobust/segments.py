@@ -18,8 +18,8 @@ THRESHOLD = 0.1
 @functools.lru_cache
 def _coefficients(scale: float) -> np.ndarray:
     """The Chebyshev series of g(sλ) = sλ·exp(−sλ) on [0, 2], cut where its terms fall below 1e-4."""
-    series = np.polynomial.chebyshev.chebinterpolate(lambda x: scale * (x + 1) * np.exp(-scale * (x + 1)), 200)
-    return np.polynomial.chebyshev.chebtrim(series, 1e-4)
+    hat: Any = lambda value: scale * value * np.exp(-scale * value)  # noqa: E731
+    return np.polynomial.Chebyshev.interpolate(hat, 200, (0, 2)).trim(1e-4).coef
 
 
 def wavelets(neighbors: np.ndarray, centres: np.ndarray, scale: float) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcrobust._adapter import Classifier, repeatable
+from pcrobust._adapter import Classifier, in_mode, modules_of, repeatable
 from pcrobust._checks import as_batch, as_tensor, check_choice
 from pcrobust.auto import Auto
 from pcrobust.calibration import Calibration
@@ -71,13 +71,14 @@ class Apply:
         # Our own steps carry and turn the channels that hold per-point arguments. A user's step never sees them.
         channels = None if function.__module__.startswith("pcrobust.") else classifier.arguments.channels
         for group, batch in groups(cases):
-            with repeatable():
+            with repeatable(), in_mode(modules_of(self.step), False):
                 results = self.step(batch[..., :channels])
             results = results if isinstance(results, list | tuple) else as_tensor(results, f"the result of {name}")
             if getattr(results, "ndim", 2) < 2 or len(results) != len(group):
+                found = tuple(results.shape) if isinstance(results, Tensor) else f"a list of {len(results)}"
                 raise ValueError(
                     f"the step {name} got points of shape {tuple(batch[..., :channels].shape)}, and must return a "
-                    f"boolean (B, N) mask or (B, M, C) points, not {tuple(results.shape if isinstance(results, Tensor) else [len(results)])}"
+                    f"boolean (B, N) mask or (B, M, C) points, not {found}"
                 )
             if isinstance(results, Tensor) and results.dtype == torch.bool and results.shape == batch.shape[:2]:
                 select_all(group, results.to(batch.device), f"{name} rejected them")
@@ -102,6 +103,11 @@ def _apply(case: Case, result: Tensor, name: str) -> None:
     if len(new) == len(old) and distances.any():  # moved, so each row is still the same point
         moved = torch.cat([new, old[:, new.shape[1] :]], 1)
         return case.replace(moved, case.sources, f"{name} moved the points")
+    if new.shape[1] < old.shape[1] and distances.min() > 0:
+        raise ValueError(
+            f"the step {name} both moved the points and changed their number, so their other channels and per-point "
+            "arguments cannot follow them; split it into two steps"
+        )
     sources = torch.where(distances == 0, case.sources[rows], -1)
     return case.replace(
         with_channels(new[None], old[None])[0], sources, f"{name} turned {len(old)} points into {len(new)}"

@@ -23,14 +23,16 @@ def read_text(path: Path) -> tuple[np.ndarray, list[str] | None]:
     text = str(require("charset_normalizer", "files").from_path(path).best() or "").replace("\N{MINUS SIGN}", "-")
     *lines, rest = re.split(r"\r\n?|\n", text + "\n", maxsplit=_LINES_TO_SEARCH)
     start, separator = _first_row(lines)
-    row = _split(lines[start], separator)
-    header = _header(lines[:start], separator, len(row))
+    width = len(_split(lines[start], separator))
+    while start and _is_damaged_row(lines[start - 1], separator, width):  # it must not pass for a title
+        start -= 1
+    header = _header(lines[:start], separator, width)
     body = _standardise("\n".join([*lines[start:], rest]), separator, path.suffix.lower() == ".pts")
-    named = [bool(header and header[column]) for column in range(len(row))]
-    numeric = [
-        i for i, cell in enumerate(row) if _NUMBER.fullmatch(cell) or (named[i] and re.fullmatch(_MISSING, cell))
-    ]
-    values = _parse(body, separator, numeric, len(row), start)
+    # One odd cell does not make a column text, which would shift the coordinates. It is an error on its line.
+    rows = [row for line in lines[start:] if len(row := _split(line, separator)) == width]
+    axes = _axes(header) if header else []
+    numeric = [i for i, cells in enumerate(zip(*rows)) if i in axes or any(map(_NUMBER.fullmatch, cells))]
+    values = _parse(body, separator, numeric, width, start)
     if header:
         return _by_names(values, [header[column] for column in numeric])
     if values.shape[1] > 3 and len(values) > 4 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all():
@@ -56,6 +58,12 @@ def _first_row(lines: list[str]) -> tuple[int, str | None]:
             if len(numbers) >= 3 and len(words) < len(numbers) and not (unnamed_columns and _is_pandas(lines, index)):
                 return index, separator
     raise ValueError(f"none of its first {_LINES_TO_SEARCH} lines holds three numbers, for x, y and z")
+
+
+def _is_damaged_row(line: str, separator: str | None, width: int) -> bool:
+    cells = _split(line, separator)
+    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
+    return len(cells) == width < 2 * numbers and _header([line], separator, width) is None and line[0] not in "#/"
 
 
 def _is_pandas(lines: list[str], index: int) -> bool:
@@ -116,7 +124,7 @@ def _parse(body: str, separator: str | None, columns: list[int], width: int, ski
             chosen = ["nan" if re.fullmatch(_MISSING, cells[i]) else cells[i] for i in columns if i < len(cells)]
             if len(chosen) < len(columns) or any(cells[width:]) or not all(map(_NUMBER.fullmatch, chosen)):
                 raise ValueError(
-                    f"line {number} is {line.strip()!r:.80}, not {len(columns)} numbers like the first row"
+                    f"line {number} is {line.strip()!r:.80}, not {len(columns)} numbers like the other rows"
                 )
             rows.append(chosen)
     return np.array(rows, np.float64)

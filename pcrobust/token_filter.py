@@ -40,7 +40,7 @@ def feature_filter(
         )
     x = x if x.is_floating_point() else x.double()
     if alpha is None:
-        beta = torch.distributions.Beta(*[check_real(concentration, "concentration", 1e-3)] * 2)
+        beta = torch.distributions.Beta(check_real(concentration, "concentration", 1e-3), float(concentration))
         alpha = beta.sample(x.shape[:-2]) if training else 0.5
     share = torch.as_tensor(alpha, dtype=torch.float64)
     if share.numel() not in (1, x.shape[:-2].numel()) or not ((share >= 0) & (share <= 1)).all():

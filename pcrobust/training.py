@@ -17,7 +17,7 @@ from pcrobust._outputs import log_probabilities, scores_of
 from pcrobust._random import derive_seed, resolve_seed, seeded_globals
 from pcrobust._storage import PathLike, atomic, load_checkpoint, reading, stamp, unstamp
 from pcrobust.augmentation import Mixture, scale_and_shift, unmixed
-from pcrobust.batches import Labelled, as_dataset, batches, length
+from pcrobust.batches import Labelled, as_dataset, batches, check_labels, length
 from pcrobust.refocus import thin_by_influence
 
 History = list[dict[str, float]]
@@ -83,6 +83,10 @@ def fit(
     """
     if not isinstance(model, nn.Module) or not any(parameter.requires_grad for parameter in model.parameters()):
         raise TypeError("model must be an nn.Module with at least one parameter that requires gradients")
+    if getattr(model, "is_defense", False) or torch.is_inference_mode_enabled():
+        raise ValueError(
+            "fit cannot train through a defense or under inference_mode; pass the model itself, with select=True"
+        )
     data, epochs = as_dataset(data), check_int(epochs, "epochs")
     validation = None if validation is None else as_dataset(validation)
     recipe = _Recipe(
@@ -179,8 +183,7 @@ class _Run:
             if self.recipe.select:
                 points = thin_by_influence(self.classifier, points)
             scores = scores_of(self.classifier.invoke(points)[0])
-        if (top := int(batch.labels.max())) >= scores.shape[1]:
-            raise ValueError(f"data has label {top}, but the model scores only {scores.shape[1]} classes")
+        check_labels(batch.labels, scores.shape[1])
         labels = batch.labels.to(scores.device)
         own = functional.one_hot(labels, scores.shape[1]).float()
         targets = own.lerp(own[partners], shares[:, None].float())

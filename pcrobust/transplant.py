@@ -11,7 +11,7 @@ from torch import Tensor
 from pcrobust._adapter import Classifier, Model
 from pcrobust._arguments import channels_last
 from pcrobust._checks import Points, check_choice, check_int, check_real, to_host
-from pcrobust.attention import attention
+from pcrobust.attention import attention_if_any
 from pcrobust.batches import trusted_clouds
 from pcrobust.explanation import Verdict
 from pcrobust.ordering import canonical_order
@@ -78,7 +78,7 @@ def transplant_test(
     if len(batch.points) != 1:
         raise ValueError(f"segment must be one set of points, got a batch of {len(batch.points)}; test them in turn")
     clouds = clouds[:hosts]
-    maps, log_probs = attention(classifier, clouds, [0] * len(clouds))
+    maps, log_probs = attention_if_any(classifier, clouds, [0] * len(clouds))
     panel = make_panel(classifier, clouds, maps, log_probs, trial)
     return judge(classifier, panel, [batch.points[0]], [0], trial, stop_early=False)[0]
 
@@ -115,8 +115,10 @@ def _effects(
         segment = segment.detach()[canonical_order(segment)].to(hosted)
         targets = with_channels(hosted[..., : segment.shape[1]], segment.expand(len(hosted), -1, -1))
         for host, target in zip(hosts, targets):
-            copy = segment if rate == 1 else segment[np.random.default_rng(host).random(len(segment)) < rate]
-            clouds.append(torch.cat([target, copy]))
+            generator = np.random.default_rng(host)
+            joined = torch.cat([target, segment[torch.from_numpy(generator.random(len(segment)) < rate)]])
+            # Shuffled, since a model with a fixed pool size ignores whatever comes last.
+            clouds.append(joined.index_select(0, torch.from_numpy(generator.permutation(len(joined)))))
     classifier = replace(classifier, device=panel.hosts.device)
     after = classifier.log_probs(clouds, [owner for owner in owners for _ in hosts]).view(len(segments), len(hosts), -1)
     before, labels = panel.log_probs[hosts.start : hosts.stop].to(after).max(1)

@@ -45,7 +45,7 @@ def _pcd(path: Path, fields: dict[str, np.ndarray]) -> None:
         packed = np.sum(
             [fields[name].astype(np.uint32) << shift for name, shift in zip(colours, (16, 8, 0, 24))], 0, np.uint32
         )
-        packed_field = ("rgba", packed) if "alpha" in colours else ("rgb", packed.view(np.float32))
+        packed_field: Any = ("rgba", packed) if "alpha" in colours else ("rgb", packed.view(np.float32))
         fields = dict(
             packed_field if item[0] == "red" else item for item in fields.items() if item[0] not in colours[1:]
         )

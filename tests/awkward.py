@@ -20,6 +20,10 @@ class Record:
     note: str
 
 
+class Fields(dict):
+    pass
+
+
 class Last(nn.Module):
     def __init__(self, width=32, channels=3, inplace=False):
         super().__init__()
@@ -104,6 +108,14 @@ def closure():
     return lambda xyz: model(xyz)
 
 
+class Holder:
+    def __init__(self):
+        self.parts = {"net": First()}
+
+    def __call__(self, xyz):
+        return self.parts["net"](xyz)
+
+
 @dataclass
 class Entry:
     build: object
@@ -126,6 +138,7 @@ ZOO = {
     "log-probabilities": Entry(lambda: First(output=lambda s, f: (s.log_softmax(1), f.amax(2), None)), True),
     "probabilities": Entry(lambda: First(output=lambda s, f: s.softmax(1)), True),
     "dict": Entry(lambda: First(output=lambda s, f: {"embedding": f.amax(2), "logits": s, "loss": s.sum()}), True),
+    "dict subclass": Entry(lambda: First(output=lambda s, f: Fields(logits=s, more=(Record(s, "hi"),))), True),
     "named tuple": Entry(lambda: First(output=Pair), True),
     "dataclass": Entry(lambda: First(output=lambda s, f: Record(s, "hello")), True),
     "T-Net": Entry(TNet, True),
@@ -137,6 +150,7 @@ ZOO = {
     "frozen": Entry(lambda: Last().requires_grad_(False)),
     "inference tensors": Entry(built_in_inference_mode),
     "function": Entry(closure, True),
+    "object": Entry(Holder, True),
     "scripted": Entry(lambda: torch.jit.script(Last())),
     "traced": Entry(traced, True),
     "compiled": Entry(lambda: torch.compile(Last(), backend="aot_eager")),

@@ -182,10 +182,32 @@ class TestEveryMethod:
         assert snapshot(model) == before
 
 
-def test_per_cloud_arguments_follow_their_clouds():
+@pytest.mark.parametrize("form", [torch.clone, torch.Tensor.numpy, torch.Tensor.tolist])
+def test_per_cloud_arguments_follow_their_clouds(form):
     model, points, offsets = Last().eval(), clouds(), torch.randn(3, CLASSES)
-    shifted = pcrobust.defend(lambda points, offsets: model(points) + offsets, "sor")
-    torch.testing.assert_close(shifted(points, offsets), pcrobust.defend(model, "sor")(points) + offsets)
+    shifted = pcrobust.defend(lambda points, extra: model(points) + torch.as_tensor(extra["offsets"]), "sor")
+    expected = pcrobust.defend(model, "sor")(points) + offsets
+    torch.testing.assert_close(shifted(points, {"offsets": form(offsets)}), expected)
+
+
+def test_an_argument_whose_length_is_b_by_chance():
+    model, points, embeddings = Last().eval(), clouds(4), torch.randn(4, CLASSES)
+    robust = pcrobust.defend(lambda points, embeddings: model(points) @ embeddings.T, "sor")
+    torch.testing.assert_close(robust(points, embeddings), pcrobust.defend(model, "sor")(points) @ embeddings.T)
+    with pytest.raises(ValueError, match="neighbour indices"):
+        robust(points, pcrobust.knn(points, 8).indices)
+
+
+def test_probabilities_in_bfloat16():
+    with torch.autocast("cpu", torch.bfloat16):
+        scores = pcrobust.defend(ZOO["probabilities"].build())(clouds(16, first=True))
+    torch.testing.assert_close(scores.float().sum(1), torch.ones(16), atol=0.02, rtol=0)
+
+
+def test_a_module_as_a_step():
+    step = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout())
+    robust, points = pcrobust.defend(Last(), step).double(), clouds().double()
+    torch.testing.assert_close(robust(points), robust.model(step[0](points)))
 
 
 def test_calibration_lives_in_the_state_dict():
@@ -233,7 +255,7 @@ def test_a_model_without_gradients():
         return torch.from_numpy(points.numpy().max(1))
 
     cluttered = pcrobust.corrupt(pcrobust.make_shapes(2, seed=0)[0], "add_local", 5, seed=0)
-    assert pcrobust.defend(model)(cluttered).shape == (2, 3)
+    assert pcrobust.defend(model)(cluttered).shape == pcrobust.defend(model, clean=clouds())(cluttered).shape == (2, 3)
     with pytest.raises(ValueError, match="gradient"):
         pcrobust.gradcam_point_attention(lambda points: points.detach().amax(1), cluttered)
 

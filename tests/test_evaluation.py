@@ -102,8 +102,18 @@ def test_resuming_gives_the_same_figures(tmp_path):
         run(model, suite={"flaky": flaky}, batch_size=8, checkpoint=path)
     resumed = run(model, suite={"flaky": flaky}, batch_size=8, checkpoint=path)
     assert calls[4:] == [1, 8, 8, 8] and resumed == run(model, suite={"flaky": flaky}, batch_size=8)
-    with pytest.raises(ValueError, match="other models"):
-        run(Last(), suite={"flaky": flaky}, batch_size=8, checkpoint=path)
+    for other, data in ((Last(), DATA), (model, (POINTS, DATA[1].flip(0)))):
+        with pytest.raises(ValueError, match="other models"):
+            run(other, data, {"flaky": flaky}, batch_size=8, checkpoint=path)
+
+
+def test_a_dataset_that_draws_its_points():
+    class Drawn(TensorDataset):
+        def __getitem__(self, index):
+            return POINTS[index, np.random.choice(96, 12)], DATA[1][index]
+
+    model, state = Last(), np.random.get_state()[2]
+    assert run(model, Drawn(*DATA)) == run(model, Drawn(*DATA)) and np.random.get_state()[2] == state
 
 
 def test_exports_keep_names_as_text(tmp_path):

@@ -53,6 +53,8 @@ def test_text_as_people_save_it(name, encoding, tmp_path):
     [
         ("cut.xyz", "1 2 3\n4 5 6\n7 8", "line 3"),
         ("word.csv", "x,y,z\n1,2,3\n4,five,6", "line 3"),
+        ("first.csv", "x,y,z,i\n12 m,2,3,4\n5,6,7,8", "line 2"),
+        ("first.xyz", "1 two 3\n4 5 6", "line 1"),
         ("flat.csv", "x,y\n1,2", "three numbers"),
         ("thousands.txt", "1,234.5\t2.5\t3.5", "thousands|three numbers"),
         ("index.txt", "".join(f"{i} 0.5 0.6 0.7\n" for i in range(9)), "index or x"),

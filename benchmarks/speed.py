@@ -1,0 +1,194 @@
+"""Each public function beside its fastest peer, in one run, on real clouds. Run it on an idle machine.
+
+The peers are not dependencies: pip install pykdtree fpsample open3d pygsp
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import common
+import numpy as np
+import numpy_corruptions
+import torch
+
+import pcrobust
+
+ROWS = []
+
+
+def milliseconds(function, budget=0.6):
+    """The median of warm calls."""
+    times = []
+    while len(times) < 3 or (sum(times[1:]) < budget and len(times) < 200):
+        started = time.perf_counter()
+        function()
+        if common.DEVICE == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - started)
+    return round(1e3 * statistics.median(times[1:]), 3)
+
+
+def compare(what, size, ours, peers):
+    row = {"what": what, "size": size, "ours": milliseconds(ours)}
+    ROWS.append({**row, "peers": {name: milliseconds(peer) for name, peer in peers.items()}})
+    print(ROWS[-1], flush=True)
+
+
+def real_clouds(data, batch, count):
+    """Test clouds where they are large enough, and otherwise samples of the ModelNet meshes."""
+    if count <= 1024:
+        return common.modelnet(data, "test", batch)[0][:, :count].contiguous().to(common.DEVICE)
+    meshes = sorted((data / "files").glob("b*.off"))
+    clouds = [pcrobust.read_points(meshes[i % len(meshes)], samples=count, seed=i) for i in range(batch)]
+    return pcrobust.transforms.to_unit_sphere(torch.from_numpy(np.stack(clouds))).float().to(common.DEVICE)
+
+
+def each(function, points):
+    return lambda: [function(cloud) for cloud in points.cpu().numpy()]
+
+
+def neighbours(data):
+    from pykdtree.kdtree import KDTree
+    from scipy.spatial import cKDTree
+
+    sizes = [(32, count, k) for count in (512, 1024, 2048) for k in (8, 20, 32)]
+    for batch, count, k in [(1, 256, 8), (1, 1024, 20), *sizes, (4, 8192, 20), (1, 10**5, 20), (1, 10**6, 20)]:
+        points = real_clouds(data, batch, count)
+        peers = {
+            "pykdtree": each(lambda cloud, k=k: KDTree(cloud).query(cloud, k + 1), points),
+            "SciPy": each(lambda cloud, k=k: cKDTree(cloud).query(cloud, k + 1, workers=-1), points),
+        }
+        if count <= 2048 and k == 20:  # brute force falls ever further behind
+            peers["cdist"] = lambda p=points: torch.cdist(p, p).topk(21, largest=False)
+            peers["KeOps"] = lambda p=points: pcrobust._keops.nearest_indices(p, p, 21)
+        compare(f"knn, k={k}", f"{batch} × {count:,}", lambda p=points, k=k: pcrobust.knn(p, k), peers)
+
+
+def neighbours_on_gpu(data):
+    for batch, count in ((8, 1024), (32, 1024), (128, 1024), (1, 4096), (1, 8192), (4, 8192), (1, 32768)):
+        points = real_clouds(data, batch, count)
+        peers = {name: lambda p=points, name=name: pcrobust.knn(p, 20, backend=name) for name in ("keops", "torch")}
+        peers["cdist"] = lambda p=points: torch.cdist(p, p).topk(21, largest=False)
+        compare("knn, k=20", f"{batch} × {count:,}", lambda p=points: pcrobust.knn(p, 20), peers)
+
+
+def geometry(data):
+    import fpsample
+    import open3d
+    import pygsp
+
+    def open3d_sor(cloud):
+        wrapped = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(cloud.astype(float)))
+        return wrapped.remove_statistical_outlier(3, 1.1)
+
+    def pygsp_segments(cloud):
+        graph = pygsp.graphs.NNGraph(cloud, k=20, center=False, rescale=False, lap_type="normalized")
+        graph.estimate_lmax("bounds")
+        impulses = np.zeros((len(cloud), 32))
+        impulses[fpsample.fps_sampling(cloud, 32), np.arange(32)] = 1
+        return pygsp.filters.Filter(graph, lambda x: 10 * x * np.exp(-10 * x)).filter(impulses, order=16) > 0.01
+
+    for batch, count, chosen in ((1, 1024, 64), (32, 1024, 512), (4, 8192, 1024), (1, 10**5, 1024), (1, 10**6, 1024)):
+        points, size = real_clouds(data, batch, count), f"{batch} × {count:,}"
+        peers = {
+            "fpsample": each(lambda cloud, m=chosen: fpsample.fps_sampling(cloud, m), points),
+            "fpsample, buckets": each(
+                lambda c, m=chosen: fpsample.bucket_fps_kdline_sampling(c, m, 5 if len(c) < 1e4 else 8), points
+            ),
+        }
+        compare(
+            f"farthest_point_sample, {chosen}",
+            size,
+            lambda p=points, m=chosen: pcrobust.farthest_point_sample(p, m),
+            peers,
+        )
+        compare("sor_select", size, lambda p=points: pcrobust.sor_select(p), {"Open3D": each(open3d_sor, points)})
+        peers = {"PyGSP": each(pygsp_segments, points)} if count < 10**6 else {}
+        compare("graph_wavelet_segments", size, lambda p=points: pcrobust.graph_wavelet_segments(p), peers)
+
+
+def defenses(data):
+    wide = pcrobust.models.PointNet(width=64).to(common.DEVICE)
+    pcrobust.fit(wide, common.modelnet(data, "train", 1024), epochs=1, progress=False, seed=0)  # so its votes are real
+    models = {"PointNet, 1,024 channels": wide.eval(), **{name: common.trained(name) for name in ("pointnet", "dgcnn")}}
+    for batch in (32, 1):
+        points = real_clouds(data, batch, 1024)
+        for name, model in models.items():
+            for method in ("refocus", "auto"):
+                robust = pcrobust.defend(model, method)
+                with torch.no_grad():
+                    plain = {"plain": lambda m=model, p=points: m(p)}
+                    compare(f"defend, {method}: {name}", f"{batch} × 1,024", lambda r=robust, p=points: r(p), plain)
+
+
+def corruptions(data):
+    generator = np.random.default_rng(0)
+    for batch, count in ((1, 1024), (256, 1024), (1, 10**5)):
+        points = real_clouds(data, batch, count)
+        for name in pcrobust.SUITES["modelnet-c"]:
+            peer = each(lambda cloud, name=name: getattr(numpy_corruptions, name)(cloud, 3, generator), points)
+            compare(
+                f"corrupt, {name}",
+                f"{batch} × {count:,}",
+                lambda p=points, n=name: pcrobust.corrupt(p, n, 3, seed=0),
+                {"NumPy": peer},
+            )
+
+
+SCALING = """
+import json, resource, sys, time, numpy, pcrobust
+cloud, function, times = numpy.load(sys.argv[1]), eval("lambda p: pcrobust." + sys.argv[2]), []
+for count in (2000, 10**5, 10**5, 10**6):
+    started = time.perf_counter()
+    function(cloud[:count])
+    times.append(1e3 * (time.perf_counter() - started))
+print(json.dumps([times[0], min(times[1:3]), times[3], resource.getrusage(0).ru_maxrss / 1024]))
+"""
+IMPORT = "import time, torch; t = time.perf_counter(); import pcrobust; print(1e3 * (time.perf_counter() - t))"
+
+
+def fresh(*arguments):
+    return json.loads(subprocess.run([sys.executable, "-c", *arguments], capture_output=True, check=True).stdout)
+
+
+def scaling(data):
+    """In a new process each: the first call with cached kernels, 100,000 and 1,000,000 points, and peak memory."""
+    calls = ["knn(p, 20)", "graph_laplacian(p, 20)", "farthest_point_sample(p, 1024)", "corrupt(p, 'dropout_local', 3)"]
+    calls += [
+        f"{name}(p)"
+        for name in (
+            "graph_wavelet_segments",
+            "sor_select",
+            "srs_select",
+            "stray_select",
+            "attached_select",
+            "align_pose",
+            "denoise",
+            "prepare",
+        )
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(path := f"{folder}/cloud.npy", real_clouds(data, 1, 10**6)[0].numpy())
+        for call in calls:
+            ROWS.append(
+                {"what": call, **dict(zip(("first", "small", "large", "megabytes"), fresh(SCALING, path, call)))}
+            )
+            print(ROWS[-1], flush=True)
+    ROWS.append({"what": "import", "first": statistics.median(fresh(IMPORT) for _ in range(5))})
+
+
+if __name__ == "__main__":
+    on_gpu = common.DEVICE == "cuda"
+    parts = (neighbours_on_gpu, defenses) if on_gpu else (neighbours, geometry, defenses, corruptions, scaling)
+    parser = common.parser(__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(part.__name__ for part in parts)}")
+    args = parser.parse_args()
+    for part in parts:
+        if part.__name__ in args.parts or not args.parts:
+            ROWS.clear()
+            part(args.data)
+            common.save_result(f"speed/{common.DEVICE}-{part.__name__}", {"rows": ROWS})

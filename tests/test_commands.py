@@ -1,0 +1,123 @@
+"""The command line, and the scripts that run the papers' tables."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import layouts
+import numpy as np
+import pytest
+import torch
+from test_tuning import authors_format
+
+import pcrobust
+from pcrobust.cli import main
+
+BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
+
+
+def factory():
+    return pcrobust.models.PointNet(8, width=16)
+
+
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda state: state,
+        lambda state: {
+            "epoch": 3,
+            "accuracy": np.float64(0.9),
+            "model_state_dict": {f"module.{k}": v for k, v in state.items()},
+        },
+        lambda state: {
+            "state_dict": {f"model.{k}": v for k, v in state.items()},
+            "optimizer": {"m": torch.ones(10**6)},
+        },
+    ],
+)
+def test_evaluate(nest, trained, tmp_path, capsys):
+    layouts.modelnet_hdf5(tmp_path / "data")
+    torch.save(nest(trained.state_dict()), tmp_path / "best.pth")
+    command = (
+        "evaluate --model test_commands:factory --weights {0}/best.pth --data {0}/data --defense sor purify --mixed"
+    )
+    assert main(f"{command} --clean {{0}}/data --output {{0}}/out.json".format(tmp_path).split()) == 0
+    report = pcrobust.Report.load(tmp_path / "out.json")
+    assert report.models == ["plain", "sor", "purify"] and report.accuracy("plain") == 1
+    assert str(report) in capsys.readouterr().out
+
+
+def test_clean_keeps_order_channels_and_precision(shapes, tmp_path):
+    dirty = pcrobust.corrupt(shapes[0][3], "add_global", 5, seed=0).double().numpy() + [5e5, 5e6, 0]
+    pcrobust.write_points(tmp_path / "in.csv", np.column_stack([dirty, np.arange(1074)]))
+    assert main(["clean", f"{tmp_path}/in.csv", f"{tmp_path}/out.ply"]) == 0
+    cleaned = pcrobust.read_points(tmp_path / "out.ply")
+    rows = cleaned[:, 3].astype(int)
+    assert np.array_equal(cleaned[:, :3], dirty[rows]) and (np.diff(rows) > 0).all()
+    assert (rows >= 1024).sum() < 15 and len(rows) > 950
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("clean {0}/none.ply {0}/out.ply", "not a file"),
+        ("clean {0}/page.pth {0}/out.e57", "must end in"),
+        ("clean {0}/scan.xyz {0}/scan.xyz", "--force"),
+        ("evaluate --model nowhere:build --data {0}", "cannot import"),
+        ("evaluate --model test_commands:factory --data {0}/none", "does not exist"),
+        ("evaluate --model test_commands:factory --data {0} --weights {0}/page.pth", "page.pth"),
+        ("evaluate --model test_commands:factory --data {0} --weights {0}/other.pth", "does not fit"),
+        ("evaluate --model test_commands:factory --data {0} --defense purify", "--clean"),
+    ],
+)
+def test_failures_are_one_line(command, message, tmp_path, capsys):
+    layouts.modelnet_hdf5(tmp_path)
+    (tmp_path / "page.pth").write_text("<html>")
+    (tmp_path / "scan.xyz").write_text("1 2 3")
+    torch.save(pcrobust.models.PointNet(9).state_dict(), tmp_path / "other.pth")
+    assert main(command.format(tmp_path).split()) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line and (tmp_path / "scan.xyz").read_text() == "1 2 3"
+
+
+def test_demo():
+    output = subprocess.run(
+        [sys.executable, "-m", "pcrobust", "demo"], capture_output=True, text=True, check=True
+    ).stdout
+    (line,) = [line for line in output.splitlines() if line.startswith("mean error")]
+    plain, defended = map(float, line.split()[2::2])
+    assert defended < plain / 2
+
+
+def script(name, arguments, tmp_path):
+    command = [sys.executable, BENCHMARKS / name, *arguments.format(tmp_path).split()]
+    subprocess.run(command, check=True, timeout=400)
+
+
+@pytest.mark.parametrize(
+    ("layout", "suites"), [("modelnet_hdf5", ["modelnet-c", "modelnet40-c"]), ("scanobjectnn", ["scanobjectnn-c"])]
+)
+def test_psft_tables(layout, suites, tmp_path):
+    getattr(layouts, layout)(tmp_path / "train")
+    for suite in suites:
+        (layouts.modelnet40_c if suite == "modelnet40-c" else layouts.modelnet_c)(tmp_path / suite)
+    torch.save(
+        {"base_model": authors_format(pcrobust.models.backbone("point-mae").state_dict(), "point-mae")},
+        tmp_path / "mae.pth",
+    )
+    tests = " ".join(f"{{0}}/{suite}" for suite in suites)
+    script(
+        "psft_paper.py",
+        f"--train {{0}}/train --test {tests} --weights {{0}}/mae.pth --methods psft --groups 2 --epochs 1 --output {{0}}/out",
+        tmp_path,
+    )
+    assert [pcrobust.Report.load(tmp_path / "out" / f"{suite}.json").details["suite"] for suite in suites] == suites
+
+
+def test_purification_tables(tmp_path):
+    layouts.shapenetpart_hdf5(tmp_path)
+    script(
+        "purification_paper.py", "--data {0} --model pcrobust.models:PointNet --steps 2 --output {0}/out.json", tmp_path
+    )
+    report = pcrobust.Report.load(tmp_path / "out.json")
+    assert report.models == ["plain", "cvar", "purify", "paper"] and len(report.corruptions) == 4
