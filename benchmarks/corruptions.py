@@ -26,7 +26,12 @@ def run(name, suite, args):
             parts = [pcrobust.corrupt(test[0][s - 1 : 100 : 5], kind, s, seed=0) for s in range(1, 6)]
             passes[kind] = model.mean_passes(models["auto"], [cloud for part in parts for cloud in part])
     report = pcrobust.evaluate(
-        models, test, {} if suite == "clean" else suite, severities="mixed", batch_size=common.BATCH
+        models,
+        test,
+        {} if suite == "clean" else suite,
+        severities="mixed",
+        batch_size=common.BATCH,
+        checkpoint=common.CACHE / f"{label}-{suite}.json",
     )
     common.save_result(f"corruptions/{label}-{suite}", {"passes": passes}, report)
     print(label, report, passes, sep="\n")

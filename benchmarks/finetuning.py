@@ -19,8 +19,8 @@ RUNS = {
         on: {name: False for key, name in SWITCHES.items() if key not in on} for on in ("s", "p", "f", "sp", "sf", "pf")
     },
     "psft+wolfmix": {"augment": pcrobust.wolfmix},
-    "beta=1": {"concentration": 1.0},
-    "beta=1.5": {"concentration": 1.5},
+    "f,beta=1": {"selection": False, "prompts": False, "concentration": 1.0},
+    "f,beta=1.5": {"selection": False, "prompts": False, "concentration": 1.5},
     "backbone-votes": {"selection": "backbone"},
     "filter-last": {"filter_first": False},
     "train-norms": {"train_norms": True},
@@ -116,7 +116,7 @@ def run(name, args):
         "test": errors(models, test),
         "history": history,
     }
-    if name in ("psft", "beta=1", "beta=1.5") and not args.full_size:
+    if name in ("psft", "f", "f,beta=1", "f,beta=1.5") and not args.full_size:
         result["alphas"] = {}
         for model.filter.alpha in ALPHAS:
             result["alphas"][model.filter.alpha] = errors({name: model}, held_out, 500)[name]

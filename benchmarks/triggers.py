@@ -81,7 +81,9 @@ def score(name, part, args):
     else:
         defenses = {"purify": pcrobust.defend(model, "purify", clean=clean), "auto": pcrobust.defend(model)}
     test = common.modelnet(args.data, "test", count)
-    report = pcrobust.evaluate({"plain": model, **defenses}, test, suite, batch_size=common.BATCH)
+    report = pcrobust.evaluate(
+        {"plain": model, **defenses}, test, suite, batch_size=150, checkpoint=common.CACHE / f"{name}-{part}.json"
+    )
     passes = {}
     if part == "ours":
         clouds = test[0][:200]
@@ -100,7 +102,7 @@ JOBS = [
 if __name__ == "__main__":
     parser = common.parser(__doc__)
     parser.add_argument("jobs", nargs="*", default=JOBS, help="model:part, or model:attack to craft one trigger")
-    parser.add_argument("--clouds", type=int, default=500)
+    parser.add_argument("--clouds", type=int, default=300)
     args = parser.parse_args()
     for name, part in (job.split(":") for job in args.jobs):
         trigger(name, part, args.data) if part in DECIDING | FURTHER else score(name, part, args)

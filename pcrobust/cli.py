@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +23,10 @@ from pcrobust.stages import METHODS
 from pcrobust.strays import attached_select, stray_select
 from pcrobust.writers import check_writable, write_points
 
+_certain_strays = partial(stray_select, doubtful=False)  # a file's points are worth more than a classifier's input
 _CLEANERS: dict[str, list[Callable[..., Any]]] = {
-    "strays": [stray_select],
-    "strays+clusters": [stray_select, attached_select],
+    "strays": [_certain_strays],
+    "strays+clusters": [_certain_strays, attached_select],
     "sor": [sor_select],
 }
 

@@ -21,7 +21,8 @@ def stray_scores(surface: Surface) -> np.ndarray:
     one_sided = np.linalg.norm(surface.xyz - surface.planes.centres, axis=1) / surface.distances[:, -1]
     isolated = np.log(surface.distances[:, :2].mean(1) / surface.spacing + 0.1)
     noise = np.median(off_plane)
-    return 1.3 * off_plane - 0.7 * noise + 5 * one_sided + 2.3 * isolated + 11 * surface.smooth(surface.thickness)
+    scores = 1.3 * off_plane - 0.7 * noise + 5 * one_sided + 2.3 * isolated + 11 * surface.smooth(surface.thickness)
+    return scores - 0.7 * max(0, np.quantile(scores, 0.25) - 3)  # foliage is like clutter throughout, and is no clutter
 
 
 def contamination(scores: np.ndarray) -> float:
@@ -30,10 +31,12 @@ def contamination(scores: np.ndarray) -> float:
     return float(max(worst.mean(), worst[-1] - 3))
 
 
-def find_strays(surface: Surface, evidence: float = CONTAMINATION) -> np.ndarray:
+def find_strays(surface: Surface, evidence: float = CONTAMINATION, doubtful: bool = True) -> np.ndarray:
     """Nothing, unless some points are beyond doubt. Then the doubtful ones go too, but only the worse part."""
     if not surface.usable or contamination(scores := stray_scores(surface)) <= evidence:
         return np.zeros(len(surface), bool)
+    if not doubtful:
+        return scores > max(_CERTAIN - 0.5, np.median(scores))
     if (scores > _CERTAIN).mean() <= _WIDESPREAD:
         return scores > max(STRAY, np.median(scores))
     # Among many strays, some prop each other up. They stand out once the worst are gone.
@@ -61,14 +64,14 @@ def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
     return small & unlike, small & ~unlike
 
 
-def stray_select(points: Points, *, evidence: float = CONTAMINATION) -> Any:
+def stray_select(points: Points, *, evidence: float = CONTAMINATION, doubtful: bool = True) -> Any:
     """The keep mask (B,N) without isolated points and clutter. A cloud that shows no `evidence` of any keeps all.
 
     A point is suspect if it is far from its neighbours, to one side of them, off every small plane nearby, and in a
-    thick neighbourhood.
+    thick neighbourhood. `doubtful` points go too, since a classifier minds one stray more than many lost points.
     """
     batch, evidence = as_batch(points), check_real(evidence, "evidence")
-    return batch.restore(select(lambda surface: find_strays(surface, evidence), batch))
+    return batch.restore(select(lambda surface: find_strays(surface, evidence, doubtful), batch))
 
 
 def attached_select(points: Points) -> Any:

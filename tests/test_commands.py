@@ -54,7 +54,7 @@ def test_clean_keeps_order_channels_and_precision(shapes, tmp_path):
     cleaned = pcrobust.read_points(tmp_path / "out.ply")
     rows = cleaned[:, 3].astype(int)
     assert np.array_equal(cleaned[:, :3], dirty[rows]) and (np.diff(rows) > 0).all()
-    assert (rows >= 1024).sum() < 15 and len(rows) > 950
+    assert (rows >= 1024).sum() < 20 and (rows < 1024).sum() > 1010
 
 
 @pytest.mark.parametrize(

@@ -34,6 +34,12 @@ def test_strays_go_and_clean_clouds_stay(shapes):
     assert keep[gap(dirty, points) > 0.2].float().mean() < 0.01 and keep[:, :1024].float().mean() > 0.9
 
 
+def test_an_object_that_is_bushy_throughout_is_not_gutted():
+    bush = torch.cat([0.2 * torch.randn(1000, 3), torch.tensor([[3.0, 0, 0]])])
+    keep = pcrobust.stray_select(bush)
+    assert not keep[-1] and keep.float().mean() > 0.7
+
+
 def test_a_detached_cluster_goes_but_a_separate_part_stays(shapes):
     bed = shapes[0][3]
     keep = pcrobust.attached_select(torch.cat([bed, 0.03 * torch.randn(80, 3) + torch.tensor([0, 0.8, 0])]))
