@@ -10,6 +10,10 @@ import pcrobust
 settings.register_profile("quick", max_examples=20, deadline=None, derandomize=True, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers, and the programs that they start, already fill the cores
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
 
 @pytest.fixture(autouse=True)
 def seeded(doctest_namespace):

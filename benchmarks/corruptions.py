@@ -5,11 +5,11 @@ import common
 import pcrobust
 
 
-def defenses(model, suite):
-    """PointCVaR's own 8% covers the global outliers. A quarter covers most local clutter, and costs more elsewhere."""
-    named = {name: pcrobust.defend(model, name) for name in ("sor", "srs", "refocus", "cvar")}
-    if suite == "modelnet-c":
-        named["cvar-25"] = pcrobust.defend(model, "cvar", drop=0.25)
+def defenses(model, name, suite):
+    """Every peer has its authors' defaults. PointCVaR's 8% covers the global outliers."""
+    named = {method: pcrobust.defend(model, method) for method in ("sor", "srs", "refocus", "cvar")}
+    if (name, suite) == ("pointnet", "modelnet-c"):
+        named["cvar-25"] = pcrobust.defend(model, "cvar", drop=0.25)  # enough for most local clutter
         named["refocus-eq5"] = pcrobust.defend(model, "refocus", keep="paper")
     return {"plain": model, **named, "auto": pcrobust.defend(model)}
 
@@ -21,7 +21,7 @@ def run(name, suite, args):
         models = {"plain": model, "auto": pcrobust.defend(model)}
         passes["clean"] = model.mean_passes(models["auto"], test[0][:500])
     else:
-        models = defenses(model, suite)
+        models = defenses(model, name, suite)
         for kind in pcrobust.SUITES[suite]:
             parts = [pcrobust.corrupt(test[0][s - 1 : 100 : 5], kind, s, seed=0) for s in range(1, 6)]
             passes[kind] = model.mean_passes(models["auto"], [cloud for part in parts for cloud in part])

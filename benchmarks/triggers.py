@@ -55,11 +55,12 @@ def trigger(name, attack, data):
     return pcrobust.Trigger.load(path)
 
 
-def peers(model):
+def peers(model, multistep):
     """PointCVaR may delete 10% of the 1,126 points, which covers the 102 that are added."""
+    if multistep:  # 61 passes a cloud, so it is run and kept apart
+        return {"cvar-multistep": pcrobust.defend(model, "cvar", drop=0.1, steps=10, copies=3)}
     defenses = {name: pcrobust.defend(model, name) for name in ("sor", "srs", "refocus")}
-    defenses["cvar"] = pcrobust.defend(model, "cvar", drop=0.1)
-    return defenses | {"cvar-multistep": pcrobust.defend(model, "cvar", drop=0.1, steps=10, copies=3)}
+    return defenses | {"cvar": pcrobust.defend(model, "cvar", drop=0.1)}
 
 
 def score(name, part, args):
@@ -74,8 +75,8 @@ def score(name, part, args):
         suite, count = {}, None
     else:
         suite = {attack: trigger(name, attack, args.data) for attack in (FURTHER if part == "further" else DECIDING)}
-    if part == "peers":
-        defenses = peers(model)
+    if part in ("peers", "multistep"):
+        defenses = peers(model, part == "multistep")
     elif part == "ablations":
         defenses = {key: pcrobust.defend(model, "purify", clean=clean, **value) for key, value in ABLATIONS.items()}
     else:
@@ -86,7 +87,7 @@ def score(name, part, args):
     )
     passes = {}
     if part == "ours":
-        clouds = test[0][:200]
+        clouds = test[0][:100]
         passes = {
             key: model.mean_passes(defenses["purify"], f(clouds)) for key, f in {"clean": torch.clone, **suite}.items()
         }
@@ -95,7 +96,7 @@ def score(name, part, args):
 
 
 JOBS = [
-    *(f"{name}:{part}" for part in ("peers", "ours", "clean", "transfer") for name in MODELS),
+    *(f"{name}:{part}" for part in ("peers", "multistep", "ours", "clean", "transfer") for name in MODELS),
     *("pointnet:further", "pointnet:ablations", "pointnet-pba:backdoor", "pointnet-cba:backdoor"),
 ]
 

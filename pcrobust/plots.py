@@ -116,7 +116,7 @@ def _matplotlib(xyz: np.ndarray, groups: Sequence[_Group], title: str | None, ax
         else:
             low, high = _colour_range(group.colour)
             sizes = area * (1 + 2 * np.clip((group.colour[rows] - low) / (high - low), 0, 1))
-            dots = ax.scatter(*xyz[rows].T, c=group.colour[rows], s=sizes, cmap="plasma", vmin=low, vmax=high, **style)
+            dots = ax.scatter(*xyz[rows].T, c=group.colour[rows], s=sizes, cmap="turbo", vmin=low, vmax=high, **style)
             ax.figure.colorbar(dots, ax=ax, shrink=0.5, extend="max")
     reach = (-np.abs(xyz).max() or -1, np.abs(xyz).max() or 1)
     ax.set(xlim=reach, ylim=reach, zlim=reach, title=_text(title or ""))
@@ -137,7 +137,7 @@ def _plotly(xyz: np.ndarray, groups: Sequence[_Group], title: str | None) -> Any
             low, high = _colour_range(group.colour)
             marker |= {
                 "color": group.colour[rows],
-                "colorscale": "Plasma",
+                "colorscale": "Turbo",
                 "cmin": low,
                 "cmax": high,
                 "showscale": True,

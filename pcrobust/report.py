@@ -75,11 +75,11 @@ class Report:
     def accuracy(self, model: str, condition: str = CLEAN) -> float:
         return 1 - self.error(model, condition)
 
-    def _combination(self, terms: Mapping[str, float], condition: str | None) -> tuple[float, float]:
-        """The mean and variance over clouds of a weighted sum of the models' error rates."""
+    def _combination(self, *terms: tuple[float, str, str | None]) -> tuple[float, float]:
+        """The mean and variance over clouds of a sum of error rates, each given as (weight, model, condition)."""
         weights = np.zeros((len(self.models), len(self.conditions)))
-        names = [condition] if condition else self.corruptions or [CLEAN]
-        for model, weight in terms.items():
+        for weight, model, condition in terms:
+            names = [condition] if condition else self.corruptions or [CLEAN]
             for row, column in (self._cell(model, name) for name in names):
                 weights[row, column] += weight / len(names) / self.trials[column]
         mean = float((weights * np.sum(self.errors, 2)).sum() / self.clouds)
@@ -87,14 +87,16 @@ class Report:
 
     def interval(self, model: str, condition: str | None = None) -> Estimate:
         """`error` with Wilson's interval, for the number of independent trials that the clouds are worth."""
-        rate, variance = self._combination({model: 1}, condition)
+        rate, variance = self._combination((1, model, condition))
         spread = _Z**2 / (self.clouds * (rate * (1 - rate) / variance if variance > 1e-12 and self.clouds > 30 else 1))
         centre, half = rate + spread / 2, math.sqrt(max(spread * rate * (1 - rate) + spread**2 / 4, 0))
         return Estimate(rate, max((centre - half) / (1 + spread), 0), min((centre + half) / (1 + spread), 1))
 
-    def difference(self, model: str, other: str, condition: str | None = None) -> Estimate:
-        """The error of `model` minus that of `other`, with a paired interval."""
-        mean, variance = self._combination({model: 1, other: -1} if model != other else {model: 0}, condition)
+    def difference(
+        self, model: str, other: str, condition: str | None = None, *, against: str | None = None
+    ) -> Estimate:
+        """The error of `model` minus that of `other` (under the condition `against`, if given), with a paired interval."""
+        mean, variance = self._combination((1, model, condition), (-1, other, against or condition))
         half = _Z * math.sqrt(variance / max(self.clouds - 1, 1))
         return Estimate(mean, mean - half, mean + half)
 

@@ -191,3 +191,12 @@ def test_components_against_scipy(points, k):
     expected = connected_components(links * among * among[:, None], directed=False)[1]
     found = components(neighbors, k, among)
     assert np.array_equal(found == found[:, None], expected == expected[:, None])
+
+
+def test_threads_do_not_change_results(shapes, monkeypatch):
+    def results(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        points, whole = shapes[0][:7], shapes[0].flatten(0, 1)
+        return pcrobust.knn(whole, 5), pcrobust.farthest_point_sample(points, 500), pcrobust.denoise(points, evidence=0)
+
+    torch.testing.assert_close(results(3), results(1), rtol=0, atol=0)

@@ -1,0 +1,254 @@
+"""Write the tables of the README and the manual from results/. Each stands between `<!-- name -->` and `<!-- end -->`."""
+
+import re
+
+import common
+import numpy as np
+from triggers import DECIDING
+
+from pcrobust.tables import markdown
+
+NAMES = {
+    "pointnet": "PointNet",
+    "pointnet2": "PointNet++",
+    "dgcnn": "DGCNN",
+    "pointconv": "PointConv",
+    "transformer": "Transformer",
+    "learning3d": "learning3d PointNet",
+}
+
+
+def results(pattern, names=NAMES):
+    found = {name: pattern.format(name) for name in names}
+    return {
+        NAMES.get(name, name): common.load_result(path)
+        for name, path in found.items()
+        if (common.RESULTS / f"{path}.json").exists()
+    }
+
+
+def reports(pattern, names=NAMES):
+    return {name: result["report"] for name, result in results(pattern, names).items()}
+
+
+def percent(rate):
+    return f"{100 * rate:.1f}"
+
+
+def change(estimate):
+    value, _, high = estimate
+    return f"{100 * value:+.1f} ± {100 * (high - value):.1f}"
+
+
+def best_peer(report):
+    return min((model for model in report.models if model != "auto"), key=report.error)
+
+
+def comparison(suite):
+    yield [
+        "Model",
+        "Clean accuracy: plain / defended",
+        "Corrupted error: plain",
+        "Best peer",
+        "Defended",
+        "Against the peer",
+        "Excess error ratio",
+    ]
+    clean, ratios = reports("corruptions/{}-clean"), []
+    for name, report in reports("corruptions/{}-" + suite).items():
+        peer, whole = best_peer(report), clean.get(name, report)
+        ratios.append(report.excess_error("auto", "plain") / report.excess_error(peer, "plain"))
+        yield [
+            name,
+            f"{percent(whole.accuracy('plain'))} / {percent(whole.accuracy('auto'))}",
+            percent(report.error("plain")),
+            f"{percent(report.error(peer))} ({peer})",
+            percent(report.error("auto")),
+            change(report.difference("auto", peer)),
+            f"{ratios[-1]:.2f}",
+        ]
+    yield ["Mean", "", "", "", "", "", f"{np.mean(ratios):.2f}"]
+
+
+def methods():
+    found = reports("corruptions/{}-modelnet-c")
+    yield ["Model", "Method", *next(iter(found.values())).conditions, "mean"]
+    for name, report in found.items():
+        for model in report.models:
+            yield [
+                name * (model == "plain"),
+                model,
+                *(percent(report.error(model, kind)) for kind in (*report.conditions, None)),
+            ]
+
+
+def changes(pattern, names=NAMES):
+    """The defended error minus the plain one."""
+    found = reports(pattern, names)
+    yield ["", *found]
+    for kind in next(iter(found.values())).corruptions:
+        yield [kind, *(change(report.difference("auto", "plain", kind)) for report in found.values())]
+
+
+def clean_and_passes():
+    yield ["Model", "Change in clean error", "Passes: clean", "ModelNet-C", "ModelNet40-C"]
+    suites = [results("corruptions/{}-" + suite) for suite in ("clean", "modelnet-c", "modelnet40-c")]
+    for name, result in suites[0].items():
+        passes = [f"{np.mean(list(found[name]['passes'].values())):.2f}" if name in found else "" for found in suites]
+        yield [name, change(result["report"].difference("auto", "plain")), *passes]
+
+
+def harm():
+    yield from changes("harm/{}")
+    found = results("harm/{}").values()
+    yield ["Z up", *(change(result["z_up"]) for result in found)]
+    yield ["8,192 points: same prediction", *("{same} of {confident}".format(**result["dense"]) for result in found)]
+
+
+def harm_with_own_models():
+    yield ["Data, with a PointNet trained on it", "Clouds", "Accuracy: plain", "Defended", "Change in error"]
+    for name, report in reports("harm/pointnet-{}", ["turned", "bimnet"]).items():
+        kind = report.conditions[-1]
+        accuracies = (percent(report.accuracy(model, kind)) for model in report.models)
+        yield [
+            "bimnet10" if name == "bimnet" else kind,
+            str(report.clouds),
+            *accuracies,
+            change(report.difference("auto", "plain", kind)),
+        ]
+
+
+def trigger_peers(name):
+    found = [reports("triggers/{}-" + part).get(name) for part in ("peers", "multistep")]
+    return {model: report for report in found if report for model in report.models}
+
+
+def triggers():
+    yield ["Model", "Defense", "clean", *DECIDING, "mean"]
+    for name, ours in reports("triggers/{}-ours").items():
+        for model, report in (trigger_peers(name) | dict.fromkeys(ours.models, ours)).items():
+            yield [
+                name * (model == "plain"),
+                model,
+                *(percent(1 - report.error(model, kind)) for kind in (*report.conditions, None)),
+            ]
+
+
+def trigger_summary():
+    yield [
+        "Model",
+        "Clean accuracy: plain / purified",
+        "Loss under attack",
+        "Worst attack",
+        "Best peer's loss",
+        "Passes: clean / attacked",
+        "Won back without clean=",
+    ]
+    for name, result in results("triggers/{}-ours").items():
+        ours, passes, peers = result["report"], result["passes"], trigger_peers(name)
+        clean, peer = (
+            reports("triggers/{}-clean").get(name, ours),
+            min(peers, key=lambda model: peers[model].error(model)),
+        )
+        losses = {kind: ours.difference("purify", "plain", kind, against="clean") for kind in (*DECIDING, None)}
+        worst, detached = max(DECIDING, key=losses.get), [kind for kind in DECIDING if kind != "central"]
+        plain, auto = (np.mean([ours.error(model, kind) for kind in detached]) for model in ("plain", "auto"))
+        yield [
+            name,
+            f"{percent(clean.accuracy('plain'))} / {percent(clean.accuracy('purify'))}",
+            change(losses[None]),
+            f"{change(losses[worst])} ({worst})",
+            f"{100 * peers[peer].excess_error(peer, 'plain'):+.1f} ({peer})",
+            f"{passes['clean']:.1f} / {np.mean([passes[kind] for kind in DECIDING]):.1f}",
+            f"{(plain - auto) / (plain - ours.error('plain', 'clean')):.0%}",
+        ]
+
+
+def accuracies(report, prefix=""):
+    for kind in report.conditions:
+        yield [prefix + kind, *(percent(report.accuracy(model, kind)) for model in report.models)]
+
+
+def transfer():
+    found = reports("triggers/{}-transfer")
+    yield ["Accuracy: plain / purified", *found]
+    for kind in next(iter(found.values())).conditions:
+        yield [
+            kind,
+            *(f"{percent(r.accuracy('plain', kind))} / {percent(r.accuracy('purify', kind))}" for r in found.values()),
+        ]
+
+
+def further():
+    yield ["", "plain", "purify", "auto"]
+    yield from accuracies(common.load_result("triggers/pointnet-further")["report"])
+    for name, report in reports("triggers/pointnet-{}-backdoor", ["pba", "cba"]).items():
+        yield from accuracies(report, {"pba": "PointPBA-I", "cba": "PointCBA"}[name] + " model: ")
+
+
+def ablations():
+    report = common.load_result("triggers/pointnet-ablations")["report"]
+    yield ["", *report.conditions, "mean"]
+    for model in report.models:
+        yield [model, *(percent(1 - report.error(model, kind)) for kind in (*report.conditions, None))]
+
+
+def mce(errors, baseline):
+    return f"{np.mean([errors[kind] / baseline[kind] for kind in errors if kind != 'clean']):.2f}"
+
+
+def finetuning():
+    from finetuning import RUNS
+
+    found = results("finetuning/{}", RUNS)
+    baseline = found["full"]["test"]["full"]
+    yield ["Run", "Trained weights", *baseline, "mCE"]
+    for result in found.values():
+        for model, errors in result["test"].items():
+            yield [model, f"{result['trainable']:,}", *map(percent, errors.values()), mce(errors, baseline)]
+
+
+def alphas():
+    found = {
+        name: r["alphas"]
+        for name, r in results("finetuning/{}", ["psft", "f", "f,beta=1", "f,beta=1.5"]).items()
+        if "alphas" in r
+    }
+    yield ["Clean / corrupted error at test-time α", *next(iter(found.values()))]
+    for name, by_alpha in found.items():
+        yield [name, *(f"{percent(e['clean'])} / {percent(np.mean(list(e.values())[1:]))}" for e in by_alpha.values())]
+
+
+def speed(*parts):
+    yield ["Call", "Clouds × points", "Ours, ms", "Fastest peer, ms", "Peer ÷ ours"]
+    for row in (row for result in results("speed/{}", parts).values() for row in result["rows"]):
+        peers = {name: time for name, time in row["peers"].items() if name not in ("keops", "torch")}
+        peer = min(peers, key=peers.get, default=None)
+        cells = [f"{peers[peer]:,.2f} ({peer})", f"{peers[peer] / row['ours']:.1f}"] if peer else ["", ""]
+        yield [row["what"], row["size"], f"{row['ours']:,.2f}", *cells]
+
+
+def overhead(part):
+    yield ["Call", "Clouds × points", "Defended, ms", "Plain, ms", "Defended ÷ plain"]
+    for row in common.load_result(f"speed/{part}")["rows"]:
+        plain = row["peers"]["plain"]
+        yield [row["what"], row["size"], f"{row['ours']:,.1f}", f"{plain:,.1f}", f"{row['ours'] / plain:.1f}"]
+
+
+def scaling():
+    yield ["Call", "First call, ms", "100,000 points, ms", "1,000,000 points, ms", "Peak of the process, MB"]
+    for row in common.load_result("speed/cpu-scaling")["rows"]:
+        yield [
+            row["what"],
+            *(f"{row[key]:,.0f}" if key in row else "" for key in ("first", "small", "large", "megabytes")),
+        ]
+
+
+def fill(match):
+    function, *arguments = match[1].split()
+    return f"<!-- {match[1]} -->\n\n{markdown(list(globals()[function](*arguments)))}\n\n<!-- end -->"
+
+
+if __name__ == "__main__":
+    for page in (common.HERE.parent / "README.md", *(common.HERE.parent / "docs").glob("*.md")):
+        page.write_text(re.sub(r"(?s)<!-- (.+?) -->.*?<!-- end -->", fill, page.read_text("utf-8")), "utf-8")

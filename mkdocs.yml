@@ -1,0 +1,29 @@
+site_name: pcrobust
+theme:
+  name: readthedocs
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_source: false
+            heading_level: 3
+nav:
+  - Quick start: index.md
+  - Wrapping your model: wrapping.md
+  - Files and data sets: data.md
+  - Evaluation: evaluation.md
+  - Methods:
+      - The default defense: auto.md
+      - Refocusing and other filters: refocusing.md
+      - Purification: purification.md
+      - Attacks and backdoors: attacks.md
+      - PSFT and training: psft.md
+  - Benchmarks: benchmarks.md
+  - Speed: speed.md
+  - Threat model and limits: limits.md
+  - Troubleshooting: troubleshooting.md
+  - API reference: api.md
