@@ -23,7 +23,7 @@ def run(name, suite, args):
     else:
         models = defenses(model, name, suite)
         for kind in pcrobust.SUITES[suite]:
-            parts = [pcrobust.corrupt(test[0][s - 1 : 100 : 5], kind, s, seed=0) for s in range(1, 6)]
+            parts = [pcrobust.corrupt(test[0][s - 1 : 50 : 5], kind, s, seed=0) for s in range(1, 6)]
             passes[kind] = model.mean_passes(models["auto"], [cloud for part in parts for cloud in part])
     report = pcrobust.evaluate(
         models,

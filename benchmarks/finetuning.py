@@ -62,10 +62,13 @@ def pretrained(data, full_size):
     return model.backbone.to(common.DEVICE)
 
 
-def build(backbone, method=None, growing=False, **options):
+def build(backbone, method=None, growing=False, train_norms=False, **options):
     if method:
         return pcrobust.fine_tune(backbone, 40, method)
     model = pcrobust.psft(backbone, 40, **{"selection": common.trained("pointnet-selector"), **options})
+    for part in model.backbone.modules():
+        if train_norms and isinstance(part, torch.nn.LayerNorm):
+            part.requires_grad_(True)
     if growing:
         model.__class__ = GrowingPrompts
     return model

@@ -1,4 +1,4 @@
-"""Write the tables of the README and the manual from results/. Each stands between `<!-- name -->` and `<!-- end -->`."""
+"""Write the README's and the manual's tables from results/. Each stands between `<!-- name -->` and `<!-- end -->`."""
 
 import re
 

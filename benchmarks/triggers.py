@@ -71,6 +71,8 @@ def score(name, part, args):
         suite = {"backdoor": pcrobust.sphere_trigger()}
     elif part == "transfer":
         suite = {f"from {source}": trigger(source, "scattered-apgd", args.data) for source in MODELS}
+    elif part == "ablations":
+        suite = {attack: trigger(name, attack, args.data) for attack in ("scattered-cw", "stick", "central")}
     elif part == "clean":
         suite, count = {}, None
     else:

@@ -126,6 +126,7 @@ class Classifier:
     arguments: Arguments = field(default_factory=Arguments)
     device: torch.device | None = None  # of a model that has no weights to show it
     always_resize: bool = False  # to `sizes`, without trying a cloud's own count first
+    may_pad: bool = False  # whether the clouds are a defense's own, and so may be padded for speed
     passes: defaultdict[int, int] = field(default_factory=lambda: defaultdict(int))  # for each input cloud
 
     def __post_init__(self) -> None:
@@ -144,7 +145,7 @@ class Classifier:
         """For points in the model's own layout."""
         check_model(model)
         batch, first = channels_last(points, channels_first)
-        return cls(model, first, forward, [batch.points.shape[1]] * len(batch.points)), batch
+        return cls(model, first, forward, [batch.points.shape[1]] * len(batch.points), may_pad=True), batch
 
     @classmethod
     def discover(
@@ -256,7 +257,7 @@ class Classifier:
 
     def batches(self, clouds: Sequence[Tensor], owners: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
         """`by_size`, but for a GPU an edited cloud is padded to one of 8 sizes an octave, so a batch stays a batch."""
-        if not clouds or not self.sizes or (self.device or clouds[0].device).type == "cpu":
+        if not (clouds and self.may_pad) or (self.device or clouds[0].device).type == "cpu":
             yield from by_size(clouds)
             return
         groups = defaultdict(list)

@@ -1,4 +1,4 @@
-"""The default defense: remove what is foreign, turn the cloud upright and, if the model then hesitates, ask it again."""
+"""The default defense: remove what is foreign, turn the cloud upright, and ask a hesitant model again."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

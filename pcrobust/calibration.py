@@ -63,7 +63,7 @@ class Calibration(nn.Module):
 
 
 def _fit_limits(clouds: Tensor, maps: Tensor, search: Search) -> Limits:
-    """A limit rises where the user's clean clouds would exceed it, and never falls: a few dozen are too few for that."""
+    """A limit rises where clean clouds would exceed it. It never falls: a few dozen clouds are too few for that."""
     surfaces = [(Surface(cloud), to_host(scores)) for cloud, scores in zip(clouds, maps)]
     size = float(np.median([len(surface) for surface, _ in surfaces]))
     evidence = [

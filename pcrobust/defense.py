@@ -68,7 +68,9 @@ class Defense(nn.Module):
         dtype, device = clouds[0].dtype, clouds[0].device
         arguments, clouds = Arguments.pack(clouds, first, args, kwargs)
         sizes = [self.size or len(cloud) for cloud in clouds]
-        classifier = Classifier(self.model, first, self.call, sizes, dtype, arguments, device, bool(self.size))
+        classifier = Classifier(
+            self.model, first, self.call, sizes, dtype, arguments, device, always_resize=bool(self.size), may_pad=True
+        )
         classifier.confirm_arguments(clouds[0])
         if device.type != "cpu" and any(isinstance(stage, Auto | Purify) for stage in self.stages):
             clouds = list(torch.cat(clouds).cpu().split([len(cloud) for cloud in clouds]))  # their geometry is there

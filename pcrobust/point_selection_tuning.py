@@ -17,7 +17,7 @@ from pcrobust.tuning import Backbone, Tuned
 
 
 class PromptGenerator(nn.Module):
-    """One prompt (B,depth,width) for each layer: a shared EdgeConv descriptor of the cloud, plus the layer's own token."""
+    """One prompt (B,depth,width) for each layer: a shared EdgeConv descriptor, plus the layer's own token."""
 
     def __init__(self, width: int, depth: int) -> None:
         super().__init__()
@@ -41,7 +41,6 @@ class PSFT(Tuned):
         prompts: bool,
         token_filter: FeatureFilter | None,
         filter_first: bool,
-        train_norms: bool,
     ) -> None:
         super().__init__(backbone, num_classes)
         self.prompts = PromptGenerator(backbone.width, len(backbone.blocks)) if prompts else None
@@ -50,10 +49,7 @@ class PSFT(Tuned):
         if isinstance(selection, nn.Module):
             self.selector = copy.deepcopy(selection).requires_grad_(False)
             self.frozen.append("selector")
-        for part in self.backbone.modules():
-            if train_norms and isinstance(part, nn.LayerNorm):
-                part.requires_grad_(True)
-        self.settings = {"selects": self.selects, "filter_first": filter_first, "train_norms": train_norms}
+        self.settings = {"selects": self.selects, "filter_first": filter_first}
         self._selector_layout = None if isinstance(selection, nn.Module) else False  # a user's is found by trial
         self._auxiliary: list[Tensor] = []
 
@@ -91,7 +87,7 @@ class PSFT(Tuned):
             self._auxiliary = [self.selector(points)] if self.selector and "selector" not in self.frozen else []
             return self.classify(points)
         keep = least_influential(points, influence(voter, points).scores, "entropy")
-        answers = Classifier(self.classify, sizes=sizes).run(points[keep].split(keep.sum(1).tolist()))
+        answers = Classifier(self.classify, sizes=sizes, may_pad=True).run(points[keep].split(keep.sum(1).tolist()))
         return torch.stack([answer.scores for answer in answers])
 
     def pop_auxiliary_scores(self) -> list[Tensor]:
@@ -110,7 +106,6 @@ def psft(
     alpha: float = 0.5,
     concentration: float = 0.5,
     filter_first: bool = True,
-    train_norms: bool = False,
 ) -> PSFT:
     """A classifier around a frozen copy of `backbone`, to be trained with `fit`.
 
@@ -120,11 +115,10 @@ def psft(
         prompts: give each layer a prompt that is generated from the selected points.
         filter: pass the patch tokens through a `FeatureFilter` with `alpha` and `concentration`.
         filter_first: filter before the blocks, as the authors' code does, and not after them, as their text says.
-        train_norms: also train the backbone's layer norms, as the authors' code does.
     """
     chosen = None if selection is None or selection is False else "network" if selection is True else selection
     if isinstance(chosen, str) or not isinstance(chosen, nn.Module | None):
         check_choice(chosen, "selection, unless it is a classifier or False,", ("network", "backbone"))
     width = getattr(backbone, "width", 1)
     token_filter = FeatureFilter(width, alpha=alpha, concentration=concentration) if filter else None
-    return PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first, train_norms).ready()
+    return PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first).ready()

@@ -1,7 +1,6 @@
 """The result of `evaluate`: counts of errors, and the figures that follow from them."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -95,7 +94,7 @@ class Report:
     def difference(
         self, model: str, other: str, condition: str | None = None, *, against: str | None = None
     ) -> Estimate:
-        """The error of `model` minus that of `other` (under the condition `against`, if given), with a paired interval."""
+        """The error of `model` minus that of `other` (under `against`, if given), with a paired interval."""
         mean, variance = self._combination((1, model, condition), (-1, other, against or condition))
         half = _Z * math.sqrt(variance / max(self.clouds - 1, 1))
         return Estimate(mean, mean - half, mean + half)

@@ -22,15 +22,27 @@ def _parts(name: str, a: float, b: float) -> list[Part]:
     """`a` and `b` vary the proportions around 1."""
     designs: dict[str, list[Part]] = {
         "table": [(False, 0, a, 0, 0.9, 0.03, 0.6 * b), *_legs(0.8, 0.5 * b, a)],
-        "chair": [(False, 0, 0.7, 0, 0.4, 0.03, 0.4 * b), (False, 0, 0.7 + 0.4 * a, -0.4 * b, 0.4, 0.4 * a, 0.03), *_legs(0.35, 0.35 * b, 0.7)],
-        "bench": [(False, 0, 0.5, 0, b, 0.03, 0.3), (False, 0, 0.5 + 0.2 * a, -0.3, b, 0.2 * a, 0.03), *_legs(0.9 * b, 0.25, 0.5)],
+        "chair": [
+            (False, 0, 0.7, 0, 0.4, 0.03, 0.4 * b),
+            (False, 0, 0.7 + 0.4 * a, -0.4 * b, 0.4, 0.4 * a, 0.03),
+            *_legs(0.35, 0.35 * b, 0.7),
+        ],
+        "bench": [
+            (False, 0, 0.5, 0, b, 0.03, 0.3),
+            (False, 0, 0.5 + 0.2 * a, -0.3, b, 0.2 * a, 0.03),
+            *_legs(0.9 * b, 0.25, 0.5),
+        ],
         "bed": [(False, 0, 0.15 * a, 0, 0.6 * b, 0.15 * a, 1), (False, 0, 0.35, -1, 0.6 * b, 0.35, 0.03)],
         "shelf": [(False, 0, 0.5 * a * i, 0, 0.5 * b, 0.02, 0.2) for i in range(4)]
         + [(False, 0.5 * b * side, 0.75 * a, 0, 0.02, 0.75 * a, 0.2) for side in (-1, 1)],
         "stairs": [(False, 0, 0.3 * a * i, -0.3 * i, 0.5 * b, 0.02, 0.17) for i in range(5)],
-        "lamp": [(True, 0, 0, 0, 0.3, 0.02, 0.3), (True, 0, 0.5 * a, 0, 0.04, 0.5 * a, 0.04), (True, 0, a + 0.2, 0, 0.35 * b, 0.2, 0.35 * b)],
+        "lamp": [
+            (True, 0, 0, 0, 0.3, 0.02, 0.3),
+            (True, 0, 0.5 * a, 0, 0.04, 0.5 * a, 0.04),
+            (True, 0, a + 0.2, 0, 0.35 * b, 0.2, 0.35 * b),
+        ],
         "bottle": [(True, 0, 0.5, 0, 0.3 * b, 0.5, 0.3 * b), (True, 0, 1 + 0.2 * a, 0, 0.1, 0.2 * a, 0.1)],
-    }  # fmt: skip
+    }
     return designs[name]
 
 

@@ -56,7 +56,7 @@ def _require(condition: Any, promise: str) -> None:
 
 
 def check_mask(select: Selector, points: Tensor) -> None:
-    """The mask is boolean, (B,N) and never empty. The call repeats, and leaves its input and torch's generator alone."""
+    """The mask is boolean, (B,N) and never empty. The call repeats, and leaves its input and generator alone."""
     before, state = points.clone(), torch.get_rng_state()
     keep = select(points)
     _require(keep.dtype == torch.bool and keep.shape == points.shape[:2], "the result must be a boolean (B, N) mask")

@@ -44,7 +44,7 @@ class _Bottleneck(nn.Module):
 
 
 class AdaptFormer(Tuned):
-    """Chen et al. 2022: a bottleneck beside each feed-forward layer, or beside the whole of a block that is not ours."""
+    """Chen et al. 2022: a bottleneck beside each feed-forward layer, or beside a user's whole block."""
 
     def __init__(self, backbone: Backbone, num_classes: int) -> None:
         super().__init__(backbone, num_classes)
@@ -56,7 +56,7 @@ class AdaptFormer(Tuned):
 
 
 class IDPT(Tuned):
-    """Zha et al. 2023: before the last block, EdgeConvs over the patch tokens make one prompt, which the head also sees."""
+    """Zha et al. 2023: before the last block, EdgeConvs over the patch tokens make a prompt that the head sees."""
 
     def __init__(self, backbone: Backbone, num_classes: int) -> None:
         super().__init__(backbone, num_classes, pooled=3)

@@ -108,7 +108,8 @@ def test_psft_tables(layout, suites, tmp_path):
     tests = " ".join(f"{{0}}/{suite}" for suite in suites)
     script(
         "psft_paper.py",
-        f"--train {{0}}/train --test {tests} --weights {{0}}/mae.pth --methods psft --groups 2 --epochs 1 --output {{0}}/out",
+        f"--train {{0}}/train --test {tests} --weights {{0}}/mae.pth --output {{0}}/out "
+        "--methods psft --groups 2 --epochs 1",
         tmp_path,
     )
     assert [pcrobust.Report.load(tmp_path / "out" / f"{suite}.json").details["suite"] for suite in suites] == suites

@@ -60,6 +60,13 @@ def test_defenses(method):
         assert moved.float()(points.float()).dtype == torch.float16
 
 
+def test_evaluate_pads_nothing():
+    sizes = set()
+    model = First(lambda features: sizes.add(features.shape[2]) or features.amax(2)).cuda()
+    pcrobust.evaluate(model, (POINTS, LABELS % 5), "add_global", severities=[1], progress=False)
+    assert sizes == {512, 517}
+
+
 def test_training_attacking_and_scoring():
     model = pcrobust.psft(pcrobust.models.PatchTransformer(width=4).backbone.cuda(), 8)
     history = pcrobust.fit(
