@@ -242,6 +242,8 @@ class Classifier:
             else:
                 self.count_pass(owners)
                 return result
+        if (channels := self.arguments.channels or points.shape[2]) > 3:
+            errors[0].add_note(f"The model was given {channels} channels. If it takes only xyz, pass the first three.")
         raise errors[0]
 
     def count_pass(self, owners: Sequence[int]) -> None:

@@ -1,6 +1,7 @@
 """Input checks, and the conversions that let every function take one cloud or a batch, a tensor or an array."""
 
 import importlib
+import os
 from collections.abc import Collection
 from numbers import Integral, Real
 from types import ModuleType
@@ -50,7 +51,8 @@ def as_tensor(values: Any, name: str) -> Tensor:
     if isinstance(values, np.ndarray) and values.dtype.kind in "fiub":
         return torch.from_numpy(np.require(values, values.dtype.newbyteorder("="), ["C", "W"]))
     kind = f"an array of {values.dtype}" if isinstance(values, np.ndarray) else type(values).__name__
-    raise TypeError(f"{name} must be a tensor or a NumPy array of numbers, not {kind}; convert it with torch.as_tensor")
+    fix = "read a file with read_points" if isinstance(values, str | os.PathLike) else "convert it with numpy.asarray"
+    raise TypeError(f"{name} must be a tensor or a NumPy array of numbers, not {kind}; {fix}")
 
 
 def as_batch(points: Any, name: str = "points") -> Batch:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from pcrobust._version import __version__
@@ -19,9 +20,10 @@ from pcrobust.evaluation import evaluate
 from pcrobust.loading import load_model, resolve
 from pcrobust.outliers import sor_select
 from pcrobust.readers import read_scan
+from pcrobust.rewriting import rewrite
 from pcrobust.stages import METHODS
 from pcrobust.strays import attached_select, stray_select
-from pcrobust.writers import check_writable, write_points
+from pcrobust.writers import check_writable
 
 _certain_strays = partial(stray_select, doubtful=False)  # a file's points are worth more than a classifier's input
 _CLEANERS: dict[str, list[Callable[..., Any]]] = {
@@ -40,6 +42,8 @@ def _demo(args: argparse.Namespace) -> None:
 
 def _evaluate(args: argparse.Namespace) -> None:
     data = load_dataset(args.data, args.split, size=args.size, up=args.up, normals=args.normals, variant=args.variant)
+    if args.output and args.output.suffix.lower() != ".json":
+        raise ValueError(f"--output is written as JSON, so its name must end in .json, got {args.output}")
     if "purify" in args.defense and not args.clean:
         raise ValueError("--defense purify needs --clean DIR, a data set of trusted clouds")
     device = args.device or (f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
@@ -70,12 +74,12 @@ def _clean(args: argparse.Namespace) -> None:
     check_writable(args.output)
     if args.output.exists() and not args.force:
         raise FileExistsError(f"{args.output} exists; choose another name, or pass --force to replace it")
-    points, names = read_scan(args.input, args.samples)
-    count = len(points)
+    scan = read_scan(args.input, args.samples)
+    keep = np.ones(len(scan.points), bool)
     for select in _CLEANERS[args.method]:
-        points = points[select(points[:, :3])]
-    write_points(args.output, points, names=names, like=args.input)
-    print(f"kept {len(points):,} of {count:,} points: {args.output}")
+        keep[keep] = select(scan.points[keep, :3])
+    rewrite(args.input, args.output, scan, keep)
+    print(f"kept {keep.sum():,} of {len(keep):,} points: {args.output}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -103,7 +107,7 @@ def _parser() -> argparse.ArgumentParser:
         required=True,
         type=Path,
         metavar="DIR",
-        help="a known data set, or a subfolder of scans for each class",
+        help="a downloaded data set, or a folder with a subfolder of scans for each class",
     )
     add("--suite", choices=SUITES, help="default: an official folder's own, or else modelnet-c")
     add(
@@ -132,7 +136,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--checkpoint", type=Path, metavar="FILE", help="record progress here, and resume from it")
     add("--output", type=Path, metavar="FILE", help="save the report as JSON")
 
-    summary = "Remove outliers from a scan of one object. The other points keep their order, channels and precision."
+    summary = (
+        "Remove outliers from a scan of one object. The other points keep their order, numeric channels and precision."
+    )
     add = command("clean", _clean, summary, "clean scan.ply cleaned.ply").add_argument
     add("input", type=Path, metavar="IN", help="PLY, PCD, LAS, LAZ, NPY, NPZ, KITTI .bin, a text table or a mesh")
     add("output", type=Path, metavar="OUT", help="any of those but a mesh")

@@ -49,7 +49,7 @@ def load_dataset(
     if path.is_file():
         return HDF5Clouds([path], size, None, "Pass the data set's folder, or one HDF5 file", up, normals)
     if not path.is_dir():
-        raise FileNotFoundError(f"{path} does not exist. {_where()}")
+        raise FileNotFoundError(f"{path} does not exist; pass the folder of a data set. {_where()}")
     if (official := OfficialSuite.find(path)) is not None:
         if split != "test" or size or up or normals:
             raise ValueError(f"{path} is {official.name}, a test split that is read as stored; pass no other options")

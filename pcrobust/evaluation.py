@@ -22,6 +22,7 @@ from pcrobust.datasets import load_dataset
 from pcrobust.official import PUBLISHED_DGCNN, OfficialSuite
 from pcrobust.report import Report
 from pcrobust.scoring import Scorer, Tally
+from pcrobust.sources import MODELNET40_CLASSES
 from pcrobust.suites import Suite, apply
 
 
@@ -72,7 +73,19 @@ def evaluate(
         first = next(batches(data, 1)).clouds[0]
         example = first if preprocess is None else apply(preprocess, [first], "preprocess")[0]
     classifiers = [Classifier.discover(model, example, channels_first, forward) for model in models.values()]
-    scorer = Scorer(classifiers, plan, preprocess, _class_order(classes, data))
+    widths = [classifier.log_probs([example], [0]).shape[1] for classifier in classifiers]
+    names = list(getattr(getattr(data, "dataset", data), "classes", None) or ())
+    notes = plan.notes()
+    if classes is None and names and set(widths) != {len(names)}:
+        # Alphabetical numbers of a few classes mean nothing to a model of more.
+        if set(widths) == {40} and {str(name).lower() for name in names} < set(MODELNET40_CLASSES):
+            classes = MODELNET40_CLASSES
+            notes.append("The data has some of ModelNet40's classes, and the model is taken to use ModelNet40's order.")
+        else:
+            notes.append(
+                f"The data has {len(names)} classes and the model {widths[0]}; give its class order (classes=)."
+            )
+    scorer = Scorer(classifiers, plan, preprocess, _class_order(classes, names))
     tally = Tally.empty(len(models), len(plan.conditions))
     identity = "" if checkpoint is None else _identity(models, scorer, first, [_sample(data), limit, batch_size])
     if checkpoint is not None and Path(checkpoint).exists():
@@ -96,7 +109,14 @@ def evaluate(
             bar.update(part.clouds)
             if checkpoint is not None and world.rank == 0:
                 tally.save(checkpoint, identity)
-    return _report(list(models), scorer, tally, baseline, first, example)
+    for row, (name, width) in enumerate(zip(models, widths)):
+        accuracy = 1 - int(tally.errors[row, 0, 0]) / tally.clouds
+        if accuracy < 1 / min(width, max(len(names), 3) if names else width) + 0.15:
+            notes.append(
+                f"{name}: clean accuracy, {accuracy:.0%}, is near chance. Check that its weights are loaded, "
+                "the up axis and the scale that it was trained on (preprocess=), and its class order (classes=)."
+            )
+    return _report(list(models), plan, tally, baseline, first, notes)
 
 
 def _numbered_batches(
@@ -119,7 +139,7 @@ def _numbered_batches(
         yield (lambda batch=batch: batch), start, list(range(start, start + len(batch.labels)))  # type: ignore[misc]
 
 
-def _class_order(classes: Sequence[str] | Sequence[int] | None, data: Any) -> Tensor | None:
+def _class_order(classes: Sequence[str] | Sequence[int] | None, names: Sequence[str]) -> Tensor | None:
     """The data's label for each of the model's outputs, or -1 for a class that the data lacks."""
     if classes is None:
         return None
@@ -127,7 +147,7 @@ def _class_order(classes: Sequence[str] | Sequence[int] | None, data: Any) -> Te
         raise ValueError(f"classes must list each of the model's classes once, got {classes!r:.80}")
     if not any(isinstance(item, str) for item in classes):
         return torch.tensor([check_int(item, "classes", 0) for item in classes])
-    names = [name.lower() for name in getattr(getattr(data, "dataset", data), "classes", None) or ()]
+    names = [str(name).lower() for name in names]
     given = [str(name).strip().lower() for name in classes]
     if not names or set(names) - set(given):
         problem = f"lacks {sorted(set(names) - set(given))}" if names else "has names, but data has none; give numbers"
@@ -157,9 +177,8 @@ def _identity(models: Mapping[str, Model], scorer: Scorer, cloud: Tensor, sizes:
 
 
 def _report(
-    names: list[str], scorer: Scorer, tally: Tally, baseline: str | None, cloud: Tensor, example: Tensor
+    names: list[str], suite: Suite, tally: Tally, baseline: str | None, cloud: Tensor, notes: list[str]
 ) -> Report:
-    suite, notes = scorer.suite, scorer.suite.notes()
     official = isinstance(suite.data, OfficialSuite) and list(suite.conditions.values())[1:] == list(
         SUITES[suite.data.name]
     )
@@ -168,16 +187,6 @@ def _report(
     radius = float((cloud[:, :3] - cloud[:, :3].mean(0)).float().norm(dim=1).max())
     if any(map(suite.is_graded, suite.conditions)) and not official and not 0.5 < radius < 2:
         notes.append(f"The corruptions are sized for the unit sphere, but the first cloud has radius {radius:.3g}.")
-    for row, (name, classifier) in enumerate(zip(names, scorer.classifiers)):
-        chance, accuracy = (
-            1 / classifier.log_probs([example], [0]).shape[1],
-            1 - int(tally.errors[row, 0, 0]) / tally.clouds,
-        )
-        if accuracy < chance + 0.15:
-            notes.append(
-                f"{name}: clean accuracy, {accuracy:.0%}, is near chance. Check the up axis and the scale that the "
-                "model was trained on (preprocess=), and its class order (classes=)."
-            )
     return Report(
         models=names,
         conditions=list(suite.conditions),

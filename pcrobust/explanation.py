@@ -57,7 +57,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         heading = (
-            f"class {self.prediction}, from {len(self.points)} of {len(self.original)} points, {self.passes} passes"
+            f"class {self.prediction}, from {len(self.points)} of {len(self.original)} points, passes: {self.passes}"
         )
         return "\n  ".join([heading, *(self.actions or ["left as it was"])])
 

@@ -1,6 +1,7 @@
 """Data sets with one file for each object."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +15,12 @@ from torch.utils.data import Dataset
 from pcrobust._storage import reading
 from pcrobust.meshes import MESH_SUFFIXES, load_geometry, sample_surface
 from pcrobust.preparation import prepare, up_rotation
-from pcrobust.readers import SUFFIXES, read_points
+from pcrobust.readers import SUFFIXES, TEXT_SUFFIXES, read_points
 from pcrobust.sampling import resize
 from pcrobust.sources import advice
 from pcrobust.transforms import to_unit_sphere, transform
 
+_NOTES = re.compile(r"readme|notes?|meta(data)?|labels?|licen[cs]e|info|index", re.IGNORECASE)
 _SPLITS = {"train": ("train", "training"), "val": ("val", "valid", "validation"), "test": ("test", "testing")}
 
 
@@ -83,8 +85,17 @@ def _split_of(folder: Path, split: str) -> list[Path] | None:
     return [part for part in parts if part.name.lower() in _SPLITS[split]] if parts else None
 
 
+def _is_note(path: Path) -> bool:
+    return path.suffix.lower() in TEXT_SUFFIXES and bool(_NOTES.fullmatch(path.stem))
+
+
+def _is_class(folder: Path) -> bool:
+    """An empty folder may be holding its class's number. One with only figures or notes in it is no class."""
+    return bool(_clouds_in(folder)) or not any(path.is_file() for path in visible(folder))
+
+
 def _clouds_in(folder: Path) -> list[Path]:
-    clouds = [path for path in visible(folder) if path.suffix.lower() in SUFFIXES and path.stem.lower() != "readme"]
+    clouds = [path for path in visible(folder) if path.suffix.lower() in SUFFIXES and not _is_note(path)]
     return [*clouds, *(cloud for part in _subfolders(folder) for cloud in _clouds_in(part))]
 
 
@@ -94,6 +105,7 @@ def class_folders(folder: Path, split: str, variant: str | None) -> Listing | No
     homes = (
         _subfolders(folder) if roots is None else [home for root in _subfolders(folder) for home in _subfolders(root)]
     )
+    homes = list(filter(_is_class, homes))
     classes = sorted({home.name for home in homes}, key=lambda name: (name.lower(), name))
     files: list[Path] = []
     labels: list[int] = []

@@ -24,6 +24,7 @@ Table = tuple[np.ndarray, list[str] | None]
 class Scan(NamedTuple):
     points: np.ndarray
     names: list[str] | None  # of the channels
+    finite: np.ndarray  # which of the file's rows these are
 
 
 def _pcd(path: Path) -> Table:
@@ -114,10 +115,11 @@ def read_scan(path: PathLike, samples: int = 1024, seed: int | None = 0) -> Scan
         )
         if values.dtype.kind not in "fiu" or values.shape[1] < 3:
             raise ValueError(f"it has {values.shape[1]} columns of {values.dtype}, and needs numbers for x, y and z")
-        values = values[np.isfinite(values[:, :3]).all(1)].astype(np.result_type(np.float32, values), copy=False)
+        finite = np.isfinite(values[:, :3]).all(1)
+        values = values[finite].astype(np.result_type(np.float32, values), copy=False)
         if not len(values):
             raise ValueError("it holds no point with finite coordinates")
-    return Scan(values, names)
+    return Scan(values, names, finite)
 
 
 def read_points(path: PathLike, *, samples: int = 1024, seed: int | None = 0) -> np.ndarray:

@@ -146,7 +146,10 @@ class Report:
     def _footer(self) -> list[str]:
         details = self.details
         setting = f"{details['suite']}, {details['source']}; {self.clouds:,} clouds; severities {details['severities']}"
-        lines = [f"{setting}; seed {details['seed']}; 95% intervals.", f"mCE and RmCE baseline: {self.baseline}."]
+        lines = [
+            f"{setting}; seed {details['seed']}; 95% intervals.",
+            f"mCE and RmCE baseline: {self.baseline} (n/a where it had no error to divide by).",
+        ]
         return [*lines[: 1 + bool(self.corruptions)], *self.notes]
 
     def __repr__(self) -> str:

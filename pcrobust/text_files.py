@@ -15,17 +15,37 @@ _MISSING = r"(?:#?N/?A|null|None)?"
 _AXIS = re.compile(
     r"\W*(?:(?:points?|pos|position|coord)[\W_]*)?([xyz012])(?:[ _]*[(\[].*|[ _](?:m|mm|cm|coord))?", re.IGNORECASE
 )
-_INDEX_NAMES = re.compile(r"|index|id|unnamed: \d+", re.IGNORECASE)
+_SURVEYED = {"east": "x", "north": "y", "elev": "z"}
+_INDEX_NAMES = re.compile(r"|index|id|point|unnamed: \d+", re.IGNORECASE)
+
+
+def _decode(path: Path) -> str:
+    return str(require("charset_normalizer", "files").from_path(path).best() or "")
+
+
+def _start(lines: list[str]) -> tuple[int, str | None, int]:
+    """The first line of data, its separator, and its number of cells."""
+    start, separator = _first_row(lines[:_LINES_TO_SEARCH])
+    width = len(_split(lines[start], separator))
+    while start and _is_damaged_row(lines[start - 1], separator, width):  # it must not pass for a title
+        start -= 1
+    return start, separator, width
+
+
+def data_lines(path: Path) -> tuple[list[str], list[int]]:
+    """All lines of a table, and the numbers of those that `read_text` makes a row of."""
+    lines = re.split(r"\r\n?|\n", _decode(path))
+    start, separator, _ = _start(lines)
+    body = _standardise("\n".join(lines[start:]), separator, path.suffix.lower() == ".pts")
+    return lines, [
+        number for number, line in enumerate(body.split("\n"), start) if line.strip(f' \t"{separator or ""}')
+    ]
 
 
 def read_text(path: Path) -> tuple[np.ndarray, list[str] | None]:
     """The numeric columns with x, y and z first, and their names if the file has a header."""
-    text = str(require("charset_normalizer", "files").from_path(path).best() or "").replace("\N{MINUS SIGN}", "-")
-    *lines, rest = re.split(r"\r\n?|\n", text + "\n", maxsplit=_LINES_TO_SEARCH)
-    start, separator = _first_row(lines)
-    width = len(_split(lines[start], separator))
-    while start and _is_damaged_row(lines[start - 1], separator, width):  # it must not pass for a title
-        start -= 1
+    *lines, rest = re.split(r"\r\n?|\n", _decode(path) + "\n", maxsplit=_LINES_TO_SEARCH)
+    start, separator, width = _start(lines)
     header = _header(lines[:start], separator, width)
     body = _standardise("\n".join([*lines[start:], rest]), separator, path.suffix.lower() == ".pts")
     # One odd cell does not make a column text, which would shift the coordinates. It is an error on its line.
@@ -35,9 +55,14 @@ def read_text(path: Path) -> tuple[np.ndarray, list[str] | None]:
     values = _parse(body, separator, numeric, width, start)
     if header:
         return _by_names(values, [header[column] for column in numeric])
-    if values.shape[1] > 3 and len(values) > 4 and values[0, 0] in (0, 1) and (np.diff(values[:, 0]) == 1).all():
-        raise ValueError("its first column counts the rows, so it may be an index or x; add a header such as id,x,y,z")
+    if values.shape[1] > 3 and len(values) > 4 and _may_be_an_index(values):
+        raise ValueError("its first column numbers the rows, so it may be an index or x; add a header such as id,x,y,z")
     return values, None
+
+
+def _may_be_an_index(values: np.ndarray) -> bool:
+    whole, first = (values[:, :4].round() == values[:, :4]).all(0), values[:, 0]
+    return bool(whole[0] and not whole[1:].any() and first.min() >= 0 and len(np.unique(first)) == len(first))
 
 
 def _split(line: str, separator: str | None) -> list[str]:
@@ -75,6 +100,8 @@ def _header(lines: list[str], separator: str | None, width: int) -> list[str] | 
     """The nearest line above the data that names x, y and z, or else pandas' numbered columns."""
     for line in reversed(lines):
         names = _split(re.sub(r"^\s*(#|//)\s*", "", line), separator)
+        if separator is None and _axes(names) == [0, 1, 2] and len(names) > width:
+            return names[:width]  # CloudCompare writes names with spaces in them
         names = [""] * (len(names) == width - 1 and separator is None) + names
         if len(names) in (width, width - 1) and (None not in _axes(names) or (names[:1] == [""] and all(names[1:]))):
             return [*names, ""][:width]
@@ -82,9 +109,12 @@ def _header(lines: list[str], separator: str | None, width: int) -> list[str] | 
 
 
 def _axes(names: list[str]) -> list[int | None]:
+    if not any(name.lower() == "z" for name in names):
+        names = [
+            re.sub(r"(?i)^(east|north|elev)[a-z]*", lambda word: _SURVEYED[word[1].lower()], name) for name in names
+        ]
     found = [match and match[1].lower() for match in map(_AXIS.fullmatch, names)]
-    letters = "xyz" if "x" in found else "012"
-    return [found.index(letter) if found.count(letter) == 1 else None for letter in letters]
+    return [found.index(letter) if letter in found else None for letter in ("xyz" if "x" in found else "012")]
 
 
 def _by_names(values: np.ndarray, names: list[str]) -> tuple[np.ndarray, list[str]]:

@@ -24,7 +24,14 @@ def _fields(values: np.ndarray, names: Sequence[str]) -> dict[str, np.ndarray]:
     """Each column in the type that other programs expect, or in a wider one if that would round it."""
     fields = {}
     for column, name in enumerate(names):
-        together = values[:, :3] if column < 3 else values[:, column]
+        alike = (
+            range(3)
+            if column < 3
+            else [i for i, other in enumerate(names) if other in _COLOURS]
+            if name in _COLOURS
+            else [column]
+        )
+        together = values[:, alike]
         types = [np.uint8] * (name in _COLOURS) + [np.float32, np.float64]
         fields[name] = values[:, column].astype(next(dtype for dtype in types if _holds(dtype, together)))
     return fields
@@ -113,6 +120,8 @@ def write_points(
         raise ValueError(f"names must name all {values.shape[1]} channels, got {list(names)}")
     # Headers split at spaces, and a spreadsheet would run a name that starts with = as a formula.
     given = [re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_") for name in names or [""] * values.shape[1]]
+    if [name.lower() for name in given[3:6]] == ["r", "g", "b"]:
+        given[3:6] = _COLOURS[:3]
     labels = ["x", "y", "z"]
     for column, name in enumerate(given[3:], 3):
         labels.append(name if name and name not in labels else f"channel{column}")

@@ -66,6 +66,8 @@ def shapenetpart_text(folder):
 def class_folders(folder):
     for label, suffix in zip(LABELS[::-1], ["ply", "pcd", "npy", "csv", "XYZ", "laz", "npz", "pts"]):
         pcrobust.write_points(folder / f"class {label}" / f"scan.{suffix}", POINTS[label].astype(float) * 50 + 5e5)
+    text(folder / "a figure" / "plot.png", "no scan")
+    text(folder / "class 1" / "notes.txt", "scanned twice")
     text(folder / ".ipynb_checkpoints" / "junk.txt", "junk")
 
 

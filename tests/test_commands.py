@@ -57,6 +57,20 @@ def test_clean_keeps_order_channels_and_precision(shapes, tmp_path):
     assert (rows >= 1024).sum() < 20 and (rows < 1024).sum() > 1010
 
 
+def test_clean_keeps_tables_and_archives_as_they_were(shapes, tmp_path):
+    cloud = np.vstack([shapes[0][3], [[9, 9, 9], [np.nan] * 3]])
+    rows = [f"wall {i};{17 * 10**17 + i};{x};{y};{z}" for i, (x, y, z) in enumerate(cloud)]
+    (tmp_path / "in.csv").write_text("\n".join(["name;time;x;y;z", "1026", *rows, ";;;;", ""]))
+    np.savez(tmp_path / "in.npz", xyz=cloud, labels=np.arange(1026), kind=7)
+    for suffix in ("csv", "npz"):
+        assert main(["clean", f"{tmp_path}/in.{suffix}", f"{tmp_path}/out.{suffix}"]) == 0
+    with np.load(tmp_path / "out.npz") as archive:
+        kept = archive["labels"].tolist()
+        assert archive["kind"] == 7 and np.array_equal(archive["xyz"], cloud[kept]) and 1000 < len(kept) <= 1024
+    expected = ["name;time;x;y;z", str(len(kept)), *(rows[row] for row in kept), ";;;;"]
+    assert (tmp_path / "out.csv").read_text().splitlines() == expected
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [

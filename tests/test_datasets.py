@@ -27,6 +27,14 @@ def test_layouts(layout, tmp_path):
             assert pcrobust.knn(torch.from_numpy(layouts.POINTS[index]), 1, queries=cloud).distances.max() < 0.08
 
 
+def test_a_few_of_modelnets_classes_keep_their_numbers(tmp_path):
+    for name in ("chair", "Table"):
+        pcrobust.write_points(tmp_path / name / "scan.npy", layouts.POINTS[0])
+    report = pcrobust.evaluate(lambda points: torch.eye(40)[[8] * len(points)], tmp_path, [], progress=False)
+    assert report.accuracy("model") == 0.5
+    assert "2 classes and the model 9" in str(pcrobust.evaluate(model, tmp_path, [], progress=False))
+
+
 def test_meshes_are_ray_cast(tmp_path):
     layouts.modelnet_meshes(tmp_path)
     assert "ray casting" in str(pcrobust.evaluate(model, tmp_path, "lidar", severities=[1], limit=2, progress=False))

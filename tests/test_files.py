@@ -37,6 +37,10 @@ TEXTS = {
     "no index.csv": frame().to_csv(index=False),
     "reordered.csv": frame(columns=[*"xyzi"]).assign(name="a b")[["name", *"izyx"]].to_csv(index=False, quoting=1),
     "quoted commas.csv": frame(columns=[*"xyzi"]).to_csv(index=False, decimal=","),
+    "surveyed.csv": frame(columns=["Easting", "Northing", "Elevation", "i"])
+    .iloc[:, [3, 1, 0, 2]]
+    .to_csv(index_label="Point"),
+    "scalar field.asc": table(" ", "//X Y Z Scalar field\n"),
     "missing.csv": table(",", "x,y,z,i\n,,,5\n") + "nan,NaN,1,2\n",
 }
 
@@ -83,7 +87,7 @@ def test_writing_loses_nothing(suffix, tmp_path):
     )
     cloud[7] = cloud[3]
     pcrobust.write_points(path, cloud, names=NAMES)
-    points, names = read_scan(path)
+    points, names, _ = read_scan(path)
     columns = [(names or NAMES).index(name) for name in NAMES]
     np.testing.assert_allclose(points[:, columns], cloud, rtol=0, atol=2e-9 * (suffix[0] == "l"))
     pcrobust.write_points(tmp_path / f"again.{suffix}", points, names=names, like=path)
