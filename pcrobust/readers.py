@@ -115,7 +115,7 @@ def read_scan(path: PathLike, samples: int = 1024, seed: int | None = 0) -> Scan
         )
         if values.dtype.kind not in "fiu" or values.shape[1] < 3:
             raise ValueError(f"it has {values.shape[1]} columns of {values.dtype}, and needs numbers for x, y and z")
-        finite = np.isfinite(values[:, :3]).all(1)
+        finite: Any = np.isfinite(values[:, :3]).all(1)
         values = values[finite].astype(np.result_type(np.float32, values), copy=False)
         if not len(values):
             raise ValueError("it holds no point with finite coordinates")
