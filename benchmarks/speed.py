@@ -4,6 +4,7 @@ The peers are not dependencies: pip install pykdtree fpsample open3d pygsp
 """
 
 import json
+import logging
 import statistics
 import subprocess
 import sys
@@ -20,7 +21,7 @@ import pcrobust
 ROWS = []
 
 
-def milliseconds(function, budget=0.6):
+def milliseconds(function, budget=0.25):
     """The median of warm calls."""
     times = []
     while len(times) < 3 or (sum(times[1:]) < budget and len(times) < 200):
@@ -81,6 +82,8 @@ def geometry(data):
     import open3d
     import pygsp
 
+    logging.disable(logging.INFO)  # PyGSP reports every graph that it builds
+
     def open3d_sor(cloud):
         wrapped = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(cloud.astype(float)))
         return wrapped.remove_statistical_outlier(3, 1.1)
@@ -140,13 +143,14 @@ def corruptions(data):
 
 
 SCALING = """
-import json, resource, sys, time, numpy, pcrobust
+import json, sys, time, numpy, pcrobust
 cloud, function, times = numpy.load(sys.argv[1]), eval("lambda p: pcrobust." + sys.argv[2]), []
 for count in (2000, 10**5, 10**5, 10**6):
     started = time.perf_counter()
     function(cloud[:count])
     times.append(1e3 * (time.perf_counter() - started))
-print(json.dumps([times[0], min(times[1:3]), times[3], resource.getrusage(0).ru_maxrss / 1024]))
+peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+print(json.dumps([times[0], min(times[1:3]), times[3], peak / 1024]))
 """
 IMPORT = "import time, torch; t = time.perf_counter(); import pcrobust; print(1e3 * (time.perf_counter() - t))"
 

@@ -47,6 +47,7 @@ def best_peer(report):
 def comparison(suite):
     yield [
         "Model",
+        "Clouds",
         "Clean accuracy: plain / defended",
         "Corrupted error: plain",
         "Best peer",
@@ -60,6 +61,7 @@ def comparison(suite):
         ratios.append(report.excess_error("auto", "plain") / report.excess_error(peer, "plain"))
         yield [
             name,
+            f"{report.clouds:,}",
             f"{percent(whole.accuracy('plain'))} / {percent(whole.accuracy('auto'))}",
             percent(report.error("plain")),
             f"{percent(report.error(peer))} ({peer})",
@@ -67,7 +69,8 @@ def comparison(suite):
             change(report.difference("auto", peer)),
             f"{ratios[-1]:.2f}",
         ]
-    yield ["Mean", "", "", "", "", "", f"{np.mean(ratios):.2f}"]
+    if len(ratios) > 1:
+        yield ["Mean", "", "", "", "", "", "", f"{np.mean(ratios):.2f}"]
 
 
 def methods():

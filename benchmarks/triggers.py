@@ -30,7 +30,6 @@ FURTHER = {
 }
 ABLATIONS = {
     "paper": {**pcrobust.PAPER_PURIFICATION, "decision": "threshold"},
-    "paper, two-means": pcrobust.PAPER_PURIFICATION,
     "no geometry": {"geometry": False},
     "attention alone": {"ranking": "attention"},
     "random suspects": {"ranking": "random"},

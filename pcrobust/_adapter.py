@@ -26,7 +26,7 @@ from pcrobust.sampling import pad, resize
 
 Model = Callable[..., Any]
 
-_POINTS_A_CALL = {"cpu": 6144, "cuda": 2**18}  # on the CPU, activations that stay in cache run several times faster
+_POINTS_A_CALL = {"cpu": 6144, "cuda": 2**16}  # on the CPU, activations that stay in cache run several times faster
 _lock = threading.RLock()  # modes and global generators are shared by all threads
 
 

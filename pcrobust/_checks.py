@@ -80,7 +80,9 @@ def as_batch(points: Any, name: str = "points") -> Batch:
 
 
 def _check_finite(xyz: Tensor, name: str) -> None:
-    if not float(xyz.abs().max()) <= MAX_COORDINATE:
+    # NumPy on the CPU, because torch would wake its threads, which then spin on the cores that our kernels need.
+    values: Any = to_host(xyz) if xyz.is_cpu else xyz
+    if not float(abs(values).max()) <= MAX_COORDINATE:
         cloud, row = (~(xyz.double().abs() <= MAX_COORDINATE)).any(-1).nonzero()[0].tolist()
         raise ValueError(
             f"{name}: cloud {cloud} has {xyz[cloud, row].tolist()} at point {row}; coordinates must be finite "

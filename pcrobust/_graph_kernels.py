@@ -33,6 +33,13 @@ def normalized_adjacency(neighbors: ndarray) -> tuple[ndarray, ndarray, ndarray]
 
 
 @kernel
+def _edge(values: ndarray, columns: ndarray, edge: int, stop: int) -> tuple[np.uint64, np.float32]:
+    """Past the end of a row, its last edge with no weight."""
+    last = np.uint64(min(edge, stop - 1))
+    return np.uint64(columns[last]), np.float32(values[last] * (edge < stop))
+
+
+@kernel
 def chebyshev(values: ndarray, columns: ndarray, starts: ndarray, centres: ndarray, coefficients: ndarray) -> ndarray:
     """Σ cₘ Tₘ(L − I) applied to an impulse at each centre: (N, centres). Rows that nothing has reached are skipped."""
     count, width = len(starts) - 1, len(centres)
@@ -40,6 +47,7 @@ def chebyshev(values: ndarray, columns: ndarray, starts: ndarray, centres: ndarr
     total, reached = np.zeros((count, width), np.float32), np.full(count, len(coefficients))
     for column, centre in enumerate(centres):
         newer[centre, column], total[centre, column], reached[centre] = 1, coefficients[0], 0
+    sums = np.empty(width, np.float32)
     for order in range(1, len(coefficients)):
         factor, coefficient = -1.0 if order == 1 else -2.0, np.float32(coefficients[order])
         for i in range(count):
@@ -49,14 +57,17 @@ def chebyshev(values: ndarray, columns: ndarray, starts: ndarray, centres: ndarr
         for i in range(count):
             if reached[i] > order:
                 continue
-            for column in range(width):
-                older[i, column] = -older[i, column]
-            for edge in range(starts[i], starts[i + 1]):
-                j, weight = np.uint64(columns[np.uint64(edge)]), np.float32(factor * values[np.uint64(edge)])
-                for column in range(width):
-                    older[i, column] += weight * newer[j, column]
-            for column in range(width):
-                total[i, column] += coefficient * older[i, column]
+            sums[:] = 0
+            for edge in range(starts[i], starts[i + 1], 4):  # four at a time, so that `sums` is rewritten less often
+                a, wa = _edge(values, columns, edge, starts[i + 1])
+                b, wb = _edge(values, columns, edge + 1, starts[i + 1])
+                c, wc = _edge(values, columns, edge + 2, starts[i + 1])
+                d, wd = _edge(values, columns, edge + 3, starts[i + 1])
+                for at in range(width):
+                    sums[at] += (wa * newer[a, at] + wb * newer[b, at]) + (wc * newer[c, at] + wd * newer[d, at])
+            for at in range(width):
+                older[i, at] = np.float32(factor) * sums[at] - older[i, at]
+                total[i, at] += coefficient * older[i, at]
         older, newer = newer, older
     return total
 

@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,10 +26,10 @@ from pcrobust.strays import attached_select, stray_select
 from pcrobust.writers import check_writable
 
 _certain_strays = partial(stray_select, doubtful=False)  # a file's points are worth more than a classifier's input
-_CLEANERS: dict[str, list[Callable[..., Any]]] = {
-    "strays": [_certain_strays],
-    "strays+clusters": [_certain_strays, attached_select],
-    "sor": [sor_select],
+_CLEANERS: dict[str, tuple[Any, ...]] = {
+    "strays": (_certain_strays,),
+    "strays+clusters": (_certain_strays, attached_select),
+    "sor": (sor_select,),
 }
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from pcrobust import _keops
 from pcrobust._checks import Points, as_batch, check_choice, check_entries, check_int, to_host, widen
 from pcrobust._threads import parallel_map
-from pcrobust.ordering import ranks, shuffled_order, take
+from pcrobust.ordering import canonical_order, ranks, take
 
 BACKENDS = ("auto", "numba", "keops", "torch")
 MAX_K = 1024
@@ -70,9 +70,8 @@ def nearest(xyz: Tensor, k: int, queries: Tensor | None = None, backend: str = "
     if backend == "numba" or (backend == "auto" and xyz.device.type == "cpu"):
         found = tree_search(to_host(xyz), k, None if queries is None else to_host(queries))
         return Neighbors(*(torch.from_numpy(part).to(xyz.device) for part in found))
-    # The brute-force backends settle ties by position, so they see the points in an order of our own. It is a
-    # random one, since sorted points would make KeOps replace its running best at nearly every step.
-    order = shuffled_order(xyz, seed=0)
+    # The brute-force backends settle ties by position, so they see the points in canonical order.
+    order = canonical_order(xyz)
     targets = xyz if queries is None else queries
     places = _brute_force(take(xyz, order), targets, k + (queries is None), backend)
     if queries is None:
