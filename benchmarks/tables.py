@@ -249,7 +249,11 @@ def scaling():
 
 def fill(match):
     function, *arguments = match[1].split()
-    return f"<!-- {match[1]} -->\n\n{markdown(list(globals()[function](*arguments)))}\n\n<!-- end -->"
+    try:
+        table = markdown(list(globals()[function](*arguments)))
+    except (FileNotFoundError, RuntimeError):  # its results do not exist
+        table = "Not measured."
+    return f"<!-- {match[1]} -->\n\n{table}\n\n<!-- end -->"
 
 
 if __name__ == "__main__":

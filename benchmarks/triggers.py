@@ -25,8 +25,7 @@ FURTHER = {
         for shape in ("scattered", "clusters")
         for percent in (2, 5)
     },
-    "scattered-adaptive": {"optimizer": "cw", "shape": "scattered", "steps": 150},
-    "central-adaptive": {"optimizer": "cw", "shape": "central", "steps": 150},
+    "scattered-adaptive": {"optimizer": "cw", "shape": "scattered", "steps": 100},
 }
 ABLATIONS = {
     "paper": {**pcrobust.PAPER_PURIFICATION, "decision": "threshold"},
@@ -84,7 +83,11 @@ def score(name, part, args):
         defenses = {"purify": pcrobust.defend(model, "purify", clean=clean), "auto": pcrobust.defend(model)}
     test = common.modelnet(args.data, "test", count)
     report = pcrobust.evaluate(
-        {"plain": model, **defenses}, test, suite, batch_size=150, checkpoint=common.CACHE / f"{name}-{part}.json"
+        {"plain": model, **defenses},
+        test,
+        suite,
+        batch_size=150,
+        checkpoint=common.CACHE / f"triggers-{name}-{part}.json",
     )
     passes = {}
     if part == "ours":

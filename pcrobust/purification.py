@@ -13,7 +13,7 @@ from pcrobust.attention import attention_if_any
 from pcrobust.batches import trusted_clouds
 from pcrobust.calibration import Calibration, Limits
 from pcrobust.cases import Case, map_cases
-from pcrobust.strays import find_detached, find_strays
+from pcrobust.strays import find_crumbs, find_detached, find_strays
 from pcrobust.suspects import Search, Suspects, find_suspects
 from pcrobust.transplant import Trial, judge
 
@@ -21,9 +21,12 @@ PAPER_PURIFICATION = {"geometry": False, "ranking": "attention", "scale": 20, "g
 _WORTH_TESTING, _BLATANT = -1.0, 0.3  # suspicion beyond the calibrated limit
 
 
-def remove_foreign(case: Case, limits: Limits) -> None:
-    """Remove what geometry alone shows not to belong."""
-    case.select(case.per_point(~find_strays(case.surface, limits.contamination)), "they lie on no surface")
+def remove_foreign(case: Case, limits: Limits, crumbs: bool = False) -> None:
+    """Remove what geometry alone shows not to belong. With `crumbs`, a cloud that has strays loses those too."""
+    strays = find_strays(case.surface, limits.contamination)
+    if crumbs and strays.any():
+        strays |= find_crumbs(case.surface)
+    case.select(case.per_point(~strays), "they lie on no surface")
     foreign = find_detached(case.surface)[0]
     if foreign.mean() > limits.detached:
         case.select(case.per_point(~foreign), "they are detached, and sampled unlike the object")
@@ -41,7 +44,7 @@ class Purify(Search, Trial):
         limits, panel = calibration.limits, calibration.panel
         assert panel is not None
         if self.geometry:
-            map_cases(lambda case: remove_foreign(case, limits), cases)
+            map_cases(lambda case: remove_foreign(case, limits, crumbs=True), cases)
         cases = [case for case in cases if case.surface.usable]
         maps, predictions = _attend(classifier, cases)
         found = map_cases(lambda case: self._suspects(case, maps[case.owner]), cases)

@@ -6,12 +6,13 @@ import numpy as np
 
 from pcrobust._checks import Points, as_batch, check_real
 from pcrobust.graph import components
-from pcrobust.surface import Surface, select
+from pcrobust.surface import NEIGHBORS, Surface, select
 
 CONTAMINATION = 10.2  # the worst scores of 19 clean clouds in 20 stay below this
 STRAY = 7.5
 LARGEST_CLUSTER = 0.14  # of the cloud; a larger part belongs to the object
 _CERTAIN, _WIDESPREAD = 10.0, 0.01  # a score, and the share of the points above it
+_LARGEST_CRUMB = 0.03
 _LINKS = 8
 
 
@@ -45,6 +46,16 @@ def find_strays(surface: Surface, evidence: float = CONTAMINATION, doubtful: boo
         scores = stray_scores(rest)
         found[~found] = (scores > max(STRAY - 1, np.quantile(scores, 0.75)))[rest.inverse]
     return found
+
+
+def find_crumbs(surface: Surface) -> np.ndarray:
+    """The points of tiny groups that no short step joins to the rest. In such a group, strays hide their isolation."""
+    if not surface.usable:
+        return np.zeros(len(surface), bool)
+    own = np.arange(len(surface))[:, None]
+    labels = components(np.where(surface.distances < 1.2 * surface.spacing, surface.neighbors, own), NEIGHBORS)
+    crumbs = np.bincount(labels)[labels] <= _LARGEST_CRUMB * len(surface)
+    return crumbs & (crumbs.mean() < 2 * LARGEST_CLUSTER)
 
 
 def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
