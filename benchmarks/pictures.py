@@ -12,12 +12,13 @@ DOCS = common.HERE.parent / "docs"
 
 def before_and_after():
     """For each corruption, the first generated shape that the demo's model gets wrong and the defense gets right."""
-    model, (points, labels) = pcrobust.demo_model(), pcrobust.make_shapes(64, seed=5)
+    model, (points, labels) = pcrobust.demo_model(), pcrobust.make_shapes(640, seed=5)
     figure, axes = plt.subplots(2, 4, figsize=(10, 5), subplot_kw={"projection": "3d"}, layout="constrained")
     for (before, after), name in zip(axes.T, ("add_global", "add_local", "rotate", "dropout_local")):
         clouds = pcrobust.corrupt(points, name, 5, seed=1)
         plain, robust = model(clouds).argmax(1), pcrobust.defend(model)
-        index = int(((plain != labels) & (robust(clouds).argmax(1) == labels)).nonzero()[0])
+        wrong = (plain != labels).nonzero()[:, 0].tolist()
+        index = next(row for row in wrong if robust(clouds[row]).argmax() == labels[row])
         found = robust.explain(clouds[index])
         pcrobust.plot_selection(clouds[index], found.keep, ax=before, title=f"{name}\nplain: {CLASSES[plain[index]]}")
         before.get_legend().remove()

@@ -1,5 +1,7 @@
 """Triggers, backdoors and purification."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -147,3 +149,8 @@ def test_a_clean_label_backdoor_changes_no_label(trained, shapes):
     assert [label for _, label in poisoned] == shapes[1].tolist() and len(poisoned.indices) == 3
     turned = torch.stack([poisoned[index][0][:-30] for index in poisoned.indices])
     assert (trained(turned).softmax(1)[:, 1] < trained(shapes[0][poisoned.indices]).softmax(1)[:, 1]).all()
+
+
+def test_stored_triggers_still_open():
+    paths = sorted((Path(__file__).parents[1] / "benchmarks" / "triggers").glob("pointnet2-*.safetensors"))
+    assert [pcrobust.Trigger.load(path).points.shape for path in paths] == [(102, 3)] * 6
