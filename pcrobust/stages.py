@@ -69,7 +69,8 @@ class Apply:
         function = self.step.func if isinstance(self.step, functools.partial) else self.step
         name = getattr(function, "__name__", type(function).__name__)
         # Our own steps carry and turn the channels that hold per-point arguments. A user's step never sees them.
-        channels = None if function.__module__.startswith("pcrobust.") else classifier.arguments.channels
+        ours = str(getattr(function, "__module__", "")).startswith("pcrobust.")
+        channels = None if ours else classifier.arguments.channels
         for group, batch in groups(cases):
             with repeatable(), in_mode(modules_of(self.step), False):
                 results = self.step(batch[..., :channels])
