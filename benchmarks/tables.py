@@ -158,7 +158,7 @@ def trigger_summary():
         plain, auto = (np.mean([ours.error(model, kind) for kind in detached]) for model in ("plain", "auto"))
         yield [
             name,
-            f"{percent(clean.accuracy('plain'))} / {percent(clean.accuracy('purify'))}",
+            f"{percent(clean.accuracy('plain'))} / {percent(clean.accuracy('purify'))} on {clean.clouds:,}",
             change(losses[None]),
             f"{change(losses[worst])} ({worst})",
             f"{100 * peers[peer].excess_error(peer, 'plain'):+.1f} ({peer})",
