@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pcrobust.models.layers import coordinates, group, head, mlp
+from pcrobust.models.layers import coordinates, group, head, max_pool, mlp
 from pcrobust.ordering import take
 
 _CENTRES = (128, 32)
@@ -20,7 +20,7 @@ class _BallPooling(nn.Module):
         inside = (take(xyz, members) - centres[:, :, None]).norm(dim=-1) <= self.radius
         members = torch.where(inside, members, members[..., :1])
         offsets = (take(xyz, members) - centres[:, :, None]) / self.radius
-        return centres, self.mlp(torch.cat([offsets, take(features, members)], -1)).amax(2)
+        return centres, max_pool(self.mlp(torch.cat([offsets, take(features, members)], -1)))
 
 
 class PointNet2(nn.Module):

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from pcrobust._checks import to_host
 from pcrobust.neighbors import nearest
 from pcrobust.ordering import take
 from pcrobust.sampling import farthest, resize
@@ -22,12 +23,18 @@ def mlp(*widths: int) -> nn.Sequential:
     """Linear, batch norm and ReLU for each pair of widths, shared by all points."""
     layers: list[nn.Module] = []
     for before, after in pairwise(widths):
-        layers += [nn.Linear(before, after, bias=False), PointNorm(after), nn.ReLU(inplace=True)]
+        layers += [nn.Linear(before, after, bias=False), PointNorm(after), nn.ReLU()]
     return nn.Sequential(*layers)
 
 
 def head(features: int, hidden: int, num_classes: int) -> nn.Sequential:
     return nn.Sequential(mlp(features, hidden), nn.Dropout(0.3), nn.Linear(hidden, num_classes))
+
+
+def max_pool(features: Tensor) -> Tensor:
+    """The maximum over the rows of (...,M,channels). Its backward pass is several times faster than that of `amax`."""
+    maps = features.flatten(0, -3)[:, :, None].permute(0, 3, 1, 2)
+    return nn.functional.adaptive_max_pool2d(maps, 1).view(*features.shape[:-2], -1)
 
 
 def coordinates(points: Tensor, at_least: int = 1) -> Tensor:
@@ -45,13 +52,27 @@ def group(xyz: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
 
 def feature_neighbors(features: Tensor, k: int) -> Tensor:
     """The indices (B,N,k) of the nearest rows in feature space, each row among its own."""
-    clouds = max(1, (2**27 if features.is_cuda else 2**21) // features.shape[1] ** 2)  # at a time
+    from pcrobust.models._kernels import lowest
+
+    clouds = max(1, (2**27 if features.is_cuda else 2**20) // features.shape[1] ** 2)  # at a time
     found = []
     with torch.autocast(features.device.type, enabled=False):
         for part in features.detach().float().split(clouds):
             ranking = torch.baddbmm(part.square().sum(-1)[:, None], part, part.mT, alpha=-2)
-            found.append(ranking.topk(k, largest=False, sorted=False).indices)
+            if ranking.is_cpu:
+                found.append(torch.from_numpy(lowest(ranking.flatten(0, 1).numpy(), k)).view(len(part), -1, k))
+            else:
+                found.append(ranking.topk(k, largest=False, sorted=False).indices)
     return torch.cat(found)
+
+
+def neighbor_max(features: Tensor, neighbors: Tensor) -> Tensor:
+    """The maximum (B,N,C) over each point's neighbours (B,N,k)."""
+    if not features.is_cpu:
+        return max_pool(take(features, neighbors))
+    from pcrobust.models._kernels import strongest
+
+    return features.take(torch.from_numpy(strongest(to_host(features), neighbors.numpy())))
 
 
 class EdgeConv(nn.Module):
@@ -67,7 +88,7 @@ class EdgeConv(nn.Module):
 
     def forward(self, features: Tensor, neighbors: Tensor) -> Tensor:
         projected = self.edge(features)
-        edges = self.edge_norm(take(projected, neighbors).amax(2) - projected)
+        edges = self.edge_norm(neighbor_max(projected, neighbors) - projected)
         return nn.functional.leaky_relu(edges + self.norm(self.centre(features)), 0.2)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pcrobust.models.layers import EdgeEncoder, coordinates, head, mlp
+from pcrobust.models.layers import EdgeEncoder, coordinates, head, max_pool, mlp
 
 
 class PointNet(nn.Module):
@@ -15,7 +15,7 @@ class PointNet(nn.Module):
         self.head = head(16 * width, 8 * width, num_classes)
 
     def forward(self, points: Tensor) -> Tensor:
-        return self.head(self.features(coordinates(points)).amax(1))
+        return self.head(max_pool(self.features(coordinates(points))))
 
 
 class DGCNN(nn.Module):
@@ -28,4 +28,4 @@ class DGCNN(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         features = self.features(points)
-        return self.head(torch.cat([features.amax(1), features.mean(1)], -1))
+        return self.head(torch.cat([max_pool(features), features.mean(1)], -1))

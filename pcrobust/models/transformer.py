@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pcrobust.models.layers import PointNorm, coordinates, group, head
+from pcrobust.models.layers import PointNorm, coordinates, group, head, max_pool
 from pcrobust.ordering import take
 from pcrobust.sampling import resize
 
@@ -34,13 +34,13 @@ class _PatchEncoder(nn.Module):
         super().__init__()
 
         def stage(before: int, middle: int, after: int) -> nn.Sequential:
-            return nn.Sequential(nn.Linear(before, middle), PointNorm(middle), nn.ReLU(True), nn.Linear(middle, after))
+            return nn.Sequential(nn.Linear(before, middle), PointNorm(middle), nn.ReLU(), nn.Linear(middle, after))
 
         self.first_conv, self.second_conv = stage(channels, hidden, 2 * hidden), stage(4 * hidden, 4 * hidden, width)
 
     def forward(self, patches: Tensor) -> Tensor:
         local = self.first_conv(patches)
-        return self.second_conv(torch.cat([local.amax(2, keepdim=True).expand_as(local), local], -1)).amax(2)
+        return max_pool(self.second_conv(torch.cat([max_pool(local)[:, :, None].expand_as(local), local], -1)))
 
 
 class _Attention(nn.Module):

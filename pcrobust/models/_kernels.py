@@ -1,0 +1,60 @@
+"""CPU kernels for edge convolutions, where torch's `topk` and gathering would take most of the time."""
+
+import numpy as np
+from numpy import ndarray
+
+from pcrobust._jit import kernel
+
+
+@kernel
+def lowest(rows: ndarray, k: int) -> ndarray:
+    """The columns of the `k` lowest values of each row."""
+    count = rows.shape[1]
+    groups = min(max(32, 2 * k), count)
+    found, minima = np.zeros((len(rows), k), np.int64), np.empty(groups, rows.dtype)
+    columns, values = np.empty(count + 1, np.int64), np.empty(count, rows.dtype)
+    for index, row in enumerate(rows):
+        minima[:] = row[:groups]
+        for start in range(groups, count - groups + 1, groups):
+            part = row[start : start + groups]
+            for group in range(groups):
+                minima[group] = min(minima[group], part[group])
+        # At least k values are as low as the k-th of these minima, and few others are.
+        bound = minima.max()
+        for minimum in minima:
+            below = 0
+            for group in range(groups):
+                below += minima[group] <= minimum
+            bound = min(bound, minimum if below >= k else bound)
+        left = 0
+        for column in range(count):
+            columns[np.uint64(left)] = column
+            left += row[column] <= bound
+        for place in range(left):
+            values[place] = row[columns[place]]
+        for place in range(left):
+            rank = 0
+            for other in range(left):
+                rank += (values[other] < values[place]) | ((values[other] == values[place]) & (other < place))
+            if rank < k:
+                found[index, rank] = columns[place]
+    return found
+
+
+@kernel
+def strongest(features: ndarray, neighbors: ndarray) -> ndarray:
+    """For each point and channel of `features` (B,N,C), the flat index of the highest value among its neighbours."""
+    batch, count, channels = features.shape
+    places, best = np.empty(features.shape, np.int64), np.empty(channels, features.dtype)
+    winners = np.empty(channels, np.int32)
+    for cloud in range(batch):
+        for i in range(count):
+            best[:], winners[:] = -np.inf, neighbors[cloud, i, 0]
+            for j in neighbors[cloud, i]:
+                row, neighbor = features[cloud, j], np.int32(j)
+                for at in range(channels):
+                    winners[at] = neighbor if row[at] > best[at] else winners[at]
+                    best[at] = max(best[at], row[at])
+            for at in range(channels):
+                places[cloud, i, at] = (cloud * count + winners[at]) * channels + at
+    return places

@@ -1,0 +1,32 @@
+"""The reference models' fast paths against plain torch."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pcrobust.models.layers import feature_neighbors, max_pool, neighbor_max
+from pcrobust.ordering import take
+
+
+def seeded(seed, *shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+@given(st.integers(0, 99), st.integers(1, 200), st.integers(1, 40), st.booleans())
+def test_feature_neighbors_are_the_nearest(seed, count, k, ties):
+    features, k = (seeded(seed, 2, count, 5) * (1 if ties else 20)).round(), min(k, count)
+    squared, found = (features[:, None] - features[:, :, None]).square().sum(-1), feature_neighbors(features, k)
+    assert torch.equal(squared.gather(2, found).sort().values, squared.topk(k, largest=False).values)
+    assert (found.sort().values.diff() > 0).all()
+
+
+@given(st.integers(0, 99), st.integers(1, 50), st.integers(1, 9), st.integers(1, 40))
+def test_maxima_and_their_gradients_are_those_of_amax(seed, count, k, channels):
+    features, neighbors = seeded(seed, 2, count, channels).requires_grad_(), seeded(seed, 2, count, 50).argsort()
+    neighbors = neighbors[..., :k] % count
+    expected = take(features, neighbors).amax(2)
+    for found in (neighbor_max(features, neighbors), max_pool(take(features, neighbors))):
+        assert torch.equal(found, expected)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(x.sum(), features, retain_graph=True) for x in (found, expected))
+        )
