@@ -26,7 +26,7 @@ from pcrobust.sampling import pad, resize
 
 Model = Callable[..., Any]
 
-_POINTS_A_CALL = {"cpu": 6144, "cuda": 2**16}  # on the CPU, activations that stay in cache run several times faster
+_POINTS_A_CPU_CALL, _POINTS_A_DEVICE_CALL = 6144, 2**16  # activations that stay in cache run several times faster
 _lock = threading.RLock()  # modes and global generators are shared by all threads
 
 
@@ -50,14 +50,13 @@ def repeatable(seed: int = 0) -> Iterator[None]:
 def in_mode(modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
     modes = [(part, part.training) for module in modules for part in module.modules() if hasattr(part, "training")]
     try:
-        for module in modules:
-            if training or any(mode for _, mode in modes):
-                module.train(training)
+        for module in modules if training or any(mode for _, mode in modes) else ():
+            module.train(training)
         yield
     finally:
         # Through `train`, since a model may act on it, and then flag by flag for parts that had their own mode.
-        for module, mode in ((part, mode) for part, mode in modes if any(part is root for root in modules)):
-            if module.training != mode:
+        for module, mode in modes:
+            if module.training != mode and any(module is root for root in modules):
                 module.train(mode)
         for part, mode in modes:
             if part.training != mode:
@@ -253,7 +252,9 @@ class Classifier:
     def chunks(self, points: Tensor, owners: Sequence[int] | None = None) -> Iterator[tuple[Tensor, Sequence[int]]]:
         """Split a batch into calls of a good size. `owners` says which input cloud each row is a view of."""
         owners = range(len(points)) if owners is None else owners
-        step = max(2, _POINTS_A_CALL.get(self.to_device(points[:0]).device.type, 2**16) // points.shape[1])
+        step = max(
+            2, (_POINTS_A_CPU_CALL if self.to_device(points[:0]).is_cpu else _POINTS_A_DEVICE_CALL) // points.shape[1]
+        )
         for start in range(0, len(points), step):
             yield points[start : start + step], owners[start : start + step]
 
