@@ -5,70 +5,78 @@ from numpy import ndarray
 
 from pcrobust._jit import kernel
 
+IMPULSES = 32  # filtered together; a constant, so that their sums stay in vector registers
+
 
 @kernel
-def normalized_adjacency(neighbors: ndarray) -> tuple[ndarray, ndarray, ndarray]:
-    """D^(−½) A D^(−½) of the union-symmetrised graph, as CSR `(values, columns, starts)`."""
+def symmetric_graph(neighbors: ndarray) -> tuple[ndarray, ndarray]:
+    """The union-symmetrised graph, as CSR `(columns, starts)`."""
     count, k = neighbors.shape
     listed = neighbors.astype(np.int32)
     one_way, degrees = np.empty((count, k), np.bool_), np.full(count, k)
     for i in range(count):
         for rank in range(k):
-            j, found = listed[i, rank], 0
-            for other in listed[j]:
-                found += other == i
+            j, found = np.uint64(listed[i, rank]), np.int32(0)
+            for other in range(k):
+                found = np.int32(found + (listed[j, other] == np.int32(i)))
             one_way[i, rank] = found == 0
             degrees[j] += found == 0
     starts = np.concatenate((np.zeros(1, np.int64), degrees.cumsum()))
-    values, columns, ends = np.empty(starts[-1]), np.empty(starts[-1], np.int32), starts[:-1] + k
-    scale = 1 / np.sqrt(degrees)
+    columns, ends = np.empty(starts[-1], np.int32), starts[:-1] + k
     for i in range(count):
         for rank in range(k):
-            j = listed[i, rank]
-            values[starts[i] + rank], columns[starts[i] + rank] = scale[i] * scale[j], j
+            j = columns[starts[i] + rank] = listed[i, rank]
             if one_way[i, rank]:
-                values[ends[j]], columns[ends[j]] = scale[i] * scale[j], i
+                columns[ends[j]] = i
                 ends[j] += 1
-    return values, columns, starts
+    return columns, starts
 
 
 @kernel
-def _edge(values: ndarray, columns: ndarray, edge: int, stop: int) -> tuple[np.uint64, np.float32]:
-    """Past the end of a row, its last edge with no weight."""
-    last = np.uint64(min(edge, stop - 1))
-    return np.uint64(columns[last]), np.float32(values[last] * (edge < stop))
+def _column(columns: ndarray, edge: int, stop: int, beyond: int) -> np.uint64:
+    return np.uint64(columns[np.uint64(edge)] if edge < stop else beyond)
 
 
 @kernel
-def chebyshev(values: ndarray, columns: ndarray, starts: ndarray, centres: ndarray, coefficients: ndarray) -> ndarray:
-    """Σ cₘ Tₘ(L − I) applied to an impulse at each centre: (N, centres). Rows that nothing has reached are skipped."""
-    count, width = len(starts) - 1, len(centres)
-    older, newer = np.zeros((count, width), np.float32), np.zeros((count, width), np.float32)
-    total, reached = np.zeros((count, width), np.float32), np.full(count, len(coefficients))
+def chebyshev(columns: ndarray, starts: ndarray, centres: ndarray, coefficients: ndarray) -> ndarray:
+    """Σ cₘ Tₘ(L − I) applied to an impulse at each of up to 32 centres: (N,32). Unreached rows are skipped.
+
+    It runs on D^(−½)·x, for which a step is a plain mean over the neighbours.
+    """
+    count, degrees = len(starts) - 1, starts[1:] - starts[:-1]
+    older, newer = np.zeros((count + 1, IMPULSES), np.float32), np.zeros((count + 1, IMPULSES), np.float32)
+    total, reached = np.zeros((count, IMPULSES), np.float32), np.full(count, len(coefficients))
     for column, centre in enumerate(centres):
-        newer[centre, column], total[centre, column], reached[centre] = 1, coefficients[0], 0
-    sums = np.empty(width, np.float32)
+        newer[centre, column], reached[centre] = degrees[centre] ** -0.5, 0
+        total[centre, column] = coefficients[0] * newer[centre, column]
+    sums = np.zeros(IMPULSES, np.float32)
     for order in range(1, len(coefficients)):
-        factor, coefficient = -1.0 if order == 1 else -2.0, np.float32(coefficients[order])
+        coefficient = np.float32(coefficients[order])
         for i in range(count):
             if reached[i] == order - 1:
-                for j in columns[starts[i] : starts[i + 1]]:
+                for edge in range(starts[i], starts[i + 1]):
+                    j = np.uint64(columns[edge])
                     reached[j] = min(reached[j], order)
         for i in range(count):
             if reached[i] > order:
                 continue
-            sums[:] = 0
-            for edge in range(starts[i], starts[i + 1], 4):  # four at a time, so that `sums` is rewritten less often
-                a, wa = _edge(values, columns, edge, starts[i + 1])
-                b, wb = _edge(values, columns, edge + 1, starts[i + 1])
-                c, wc = _edge(values, columns, edge + 2, starts[i + 1])
-                d, wd = _edge(values, columns, edge + 3, starts[i + 1])
-                for at in range(width):
-                    sums[at] += (wa * newer[a, at] + wb * newer[b, at]) + (wc * newer[c, at] + wd * newer[d, at])
-            for at in range(width):
-                older[i, at] = np.float32(factor) * sums[at] - older[i, at]
+            stop, factor = starts[i + 1], np.float32((-1 if order == 1 else -2) / degrees[i])
+            for edge in range(starts[i], stop, 6):  # past the row's end, the last row's zeros are added
+                a, b = _column(columns, edge, stop, count), _column(columns, edge + 1, stop, count)
+                c, d = _column(columns, edge + 2, stop, count), _column(columns, edge + 3, stop, count)
+                e, f = _column(columns, edge + 4, stop, count), _column(columns, edge + 5, stop, count)
+                for at in range(IMPULSES):
+                    sums[at] += (newer[a, at] + newer[b, at] + newer[c, at]) + (
+                        newer[d, at] + newer[e, at] + newer[f, at]
+                    )
+            for at in range(IMPULSES):
+                older[i, at], sums[at] = factor * sums[at] - older[i, at], 0
                 total[i, at] += coefficient * older[i, at]
         older, newer = newer, older
+    for i in range(count):
+        root = np.float32(np.sqrt(degrees[i]))
+        for at in range(IMPULSES):
+            total[i, at] *= root
     return total
 
 

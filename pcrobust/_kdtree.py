@@ -156,6 +156,15 @@ def search(tree: Tree, queries: ndarray, skip_self: bool, distances: ndarray, in
 
 
 @kernel
+def search_each(clouds: ndarray, queries: ndarray, skip_self: bool, distances: ndarray, indices: ndarray) -> None:
+    """`build` and `search` for several small clouds, without taking the GIL between them."""
+    for cloud in range(len(clouds)):
+        tree = build(clouds[cloud], LANES)
+        rows = tree[0] if skip_self else build(queries[cloud], LANES)[0]
+        search(tree, rows, skip_self, distances[cloud], indices[cloud])
+
+
+@kernel
 def _shrink(x: ndarray, y: ndarray, z: ndarray, gaps: ndarray, px: float, py: float, pz: float) -> int:
     """Lower each point's squared distance to the sample, kept as integer bits, and return the largest."""
     largest = -1

@@ -23,5 +23,11 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item], work
 
     with ThreadPoolExecutor(threads - 1) as pool:
         others = pool.map(share, range(1, threads))
-        shares = [share(0), *others]
-    return [shares[index % threads][index // threads] for index in range(len(items))]
+        done = [share(0), *others]
+    return [done[index % threads][index // threads] for index in range(len(items))]
+
+
+def shares(count: int) -> list[slice]:
+    """One run of `count` items for each thread."""
+    step = -(-count // torch.get_num_threads())
+    return [slice(start, start + step) for start in range(0, count, step)]

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pcrobust._checks import Points, as_batch
+from pcrobust._checks import Points, as_batch, to_host
 from pcrobust._threads import parallel_map
-from pcrobust.neighbors import knn
+from pcrobust.neighbors import knn, spatial_order
+from pcrobust.ordering import take
 
 
 def graph_laplacian(points: Points, k: int, *, backend: str = "auto") -> Any:
@@ -19,15 +20,11 @@ def graph_laplacian(points: Points, k: int, *, backend: str = "auto") -> Any:
     >>> graph_laplacian(torch.tensor([[0.0, 0, 0], [1, 0, 0]]), 1).to_dense().tolist()
     [[1.0, -1.0], [-1.0, 1.0]]
     """
-    from scipy.sparse import csr_array, eye_array
-
-    from pcrobust._graph_kernels import normalized_adjacency
-
     batch = as_batch(points)
-    count = batch.points.shape[1]
-    neighbors = knn(batch.xyz.detach(), k, backend=backend).indices.cpu().contiguous().numpy()
-    graphs = parallel_map(normalized_adjacency, list(neighbors), neighbors[..., 0].size)
-    matrices = [eye_array(count, format="csr") - csr_array(graph, (count, count)).sorted_indices() for graph in graphs]
+    count, orders = batch.points.shape[1], np.stack([spatial_order(cloud) for cloud in to_host(batch.xyz)])
+    ordered = take(batch.xyz.detach(), torch.from_numpy(orders).to(batch.points.device))
+    neighbors = knn(ordered, k, backend=backend).indices.cpu().contiguous().numpy()
+    matrices = parallel_map(lambda cloud: _laplacian(neighbors[cloud], orders[cloud]), range(len(orders)), orders.size)
     if batch.numpy:
         matrices = [matrix.astype(batch.xyz.numpy().dtype) for matrix in matrices]
         return matrices[0] if batch.single else matrices
@@ -40,6 +37,21 @@ def graph_laplacian(points: Points, k: int, *, backend: str = "auto") -> Any:
         is_coalesced=True,
         check_invariants=False,
     ).to(batch.points.device)
+
+
+def _laplacian(neighbors: np.ndarray, order: np.ndarray) -> Any:
+    """From the `neighbors` among the points in `order`, and back in the points' own order."""
+    from scipy.sparse import csr_array, eye_array
+
+    from pcrobust._graph_kernels import symmetric_graph
+
+    (columns, starts), shape = symmetric_graph(neighbors), (len(order), len(order))
+    degrees = np.diff(starts)
+    adjacency = np.repeat(degrees**-0.5, degrees) * (degrees**-0.5)[columns]
+    local = eye_array(len(order), format="csr") - csr_array((adjacency, columns, starts), shape)
+    matrix = csr_array((local.data, order.astype(np.int32)[local.indices], local.indptr), shape)[order.argsort()]
+    matrix.sort_indices()
+    return matrix
 
 
 def components(neighbors: np.ndarray, k: int, among: np.ndarray | None = None) -> np.ndarray:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pcrobust import _keops
 from pcrobust._checks import Points, as_batch, check_choice, check_entries, check_int, to_host, widen
-from pcrobust._threads import parallel_map
+from pcrobust._threads import parallel_map, shares
 from pcrobust.ordering import canonical_order, ranks, take
 
 BACKENDS = ("auto", "numba", "keops", "torch")
@@ -18,6 +18,7 @@ KEOPS_FROM_PAIRS = 2**25  # on CUDA; see docs/speed.md
 _KEOPS_MAX_K = 128  # its per-thread buffer spills beyond this
 _PAIRS_A_CHUNK = {"cpu": 2**20, "cuda": 2**27}
 _QUERIES_A_TASK = 2048
+_CACHED_POINTS = 1024
 
 _keops_failed = False
 
@@ -86,22 +87,33 @@ def tree_search(xyz: np.ndarray, k: int, queries: np.ndarray | None = None) -> N
     """The CPU backend, on (B,N,3) arrays."""
     from pcrobust import _kdtree
 
-    def trees(clouds: np.ndarray) -> list[_kdtree.Tree]:
-        wide = list(np.ascontiguousarray(clouds, np.float64))
-        return parallel_map(lambda cloud: _kdtree.build(cloud, _kdtree.LANES), wide, clouds[..., 0].size // 4)
-
-    def search(task: tuple[int, int]) -> None:
-        cloud, start = task
-        rows = asking[cloud][0][start : start + _QUERIES_A_TASK]
-        _kdtree.search(searched[cloud], rows, queries is None, distances[cloud], indices[cloud])
-
-    searched = trees(xyz)
-    asking = searched if queries is None else trees(queries)
-    batch, count = len(xyz), len(asking[0][0])
+    clouds, own = np.ascontiguousarray(xyz, np.float64), queries is None
+    asking = clouds if own else np.ascontiguousarray(queries, np.float64)
+    batch, count = asking.shape[:2]
     distances, indices = np.empty((batch, count, k), xyz.dtype), np.empty((batch, count, k), np.int64)
-    tasks = [(cloud, start) for cloud in range(batch) for start in range(0, count, _QUERIES_A_TASK)]
-    parallel_map(search, tasks, xyz[..., 0].size)
+
+    def search_clouds(some: slice) -> None:
+        _kdtree.search_each(clouds[some], asking[some], own, distances[some], indices[some])
+
+    def search_rows(cloud: int) -> None:
+        tree = _kdtree.build(clouds[cloud], _kdtree.LANES)
+        rows = (tree if own else _kdtree.build(asking[cloud], _kdtree.LANES))[0]
+        parts = [rows[start : start + _QUERIES_A_TASK] for start in range(0, count, _QUERIES_A_TASK)]
+        parallel_map(lambda part: _kdtree.search(tree, part, own, distances[cloud], indices[cloud]), parts, count)
+
+    if batch < torch.get_num_threads() and count >= 2 * _QUERIES_A_TASK:
+        for cloud in range(batch):
+            search_rows(cloud)
+    else:
+        parallel_map(search_clouds, shares(batch), batch * max(count, xyz.shape[1]))
     return Neighbors(distances, indices)
+
+
+def spatial_order(xyz: np.ndarray) -> np.ndarray:
+    """An order of (N,3) points in which neighbours are close in memory, so that a walk over a graph stays in cache."""
+    from pcrobust import _kdtree
+
+    return _kdtree.build(np.ascontiguousarray(xyz, np.float64), _CACHED_POINTS)[0][:, 3].astype(np.int64)
 
 
 def _distances(xyz: Tensor, queries: Tensor, indices: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from pcrobust._checks import Points, as_batch, check_entries, check_int, check_real
@@ -23,9 +24,13 @@ def sor_select(points: Points, *, k: int = 2, alpha: float = 1.1, squared: bool 
         return batch.restore(torch.ones_like(batch.points[..., 0], dtype=torch.bool))
     check_entries(batch.points[..., 0].numel() * k, "lower k or split the batch")
     distances = nearest(batch.xyz, k).distances
-    scores = (distances.square_() if squared else distances).mean(-1).double()
-    limit = scores.mean(1, keepdim=True) + alpha * scores.std(1, keepdim=True)
-    return batch.restore(scores <= limit * (1 + 1e-6))  # an even cloud must not be split by rounding
+    # NumPy on the CPU, where torch's calls and threads would cost half as much as the search.
+    library: Any = np if distances.is_cpu else torch
+    values = library.asarray(distances, dtype=library.float64)
+    scores = library.einsum("bnk,bnk->bn", values, values) if squared else library.einsum("bnk->bn", values)
+    mean = scores.mean(1)[:, None]
+    limit = mean + alpha * (((scores - mean) ** 2).sum(1)[:, None] / (scores.shape[1] - 1)) ** 0.5
+    return batch.restore(torch.as_tensor(scores <= limit * (1 + 1e-6)))  # an even cloud must not be split by rounding
 
 
 def srs_select(points: Points, *, drop: float = 500 / 1024, seed: int | None = None) -> Any:

@@ -8,7 +8,7 @@ import torch
 
 from pcrobust._checks import Batch, Points, as_batch, check_entries, check_int, check_real, to_host
 from pcrobust._threads import parallel_map
-from pcrobust.neighbors import MAX_K, tree_search
+from pcrobust.neighbors import MAX_K, spatial_order, tree_search
 from pcrobust.sampling import farthest
 
 SCALE = 10.0
@@ -23,9 +23,13 @@ def _coefficients(scale: float) -> np.ndarray:
 
 
 def wavelets(neighbors: np.ndarray, centres: np.ndarray, scale: float) -> np.ndarray:
-    from pcrobust._graph_kernels import chebyshev, normalized_adjacency
+    from pcrobust._graph_kernels import IMPULSES, chebyshev, symmetric_graph
 
-    return chebyshev(*normalized_adjacency(neighbors), centres, _coefficients(scale)).T
+    graph = symmetric_graph(neighbors)
+    parts = [
+        chebyshev(*graph, centres[at : at + IMPULSES], _coefficients(scale)) for at in range(0, len(centres), IMPULSES)
+    ]
+    return (parts[0] if len(parts) == 1 else np.hstack(parts))[:, : len(centres)].T
 
 
 def wavelet_members(
@@ -60,9 +64,13 @@ def pick_centres(xyz: np.ndarray, count: int) -> np.ndarray:
 
 def _map(function: Any, batch: Batch, centres: int) -> Any:
     check_entries(check_int(centres, "centres", 1, 4096) * batch.points[..., 0].numel(), "use fewer centres or clouds")
-    clouds = list(to_host(batch.xyz).astype(np.float64))
-    results = parallel_map(lambda xyz: function(xyz, pick_centres(xyz, centres)), clouds, len(clouds) * len(clouds[0]))
-    return batch.restore(torch.from_numpy(np.stack(results)).to(batch.points.device))
+
+    def segments(cloud: np.ndarray) -> np.ndarray:
+        xyz = cloud[order := spatial_order(cloud)].astype(np.float64)
+        return function(xyz, pick_centres(xyz, centres)).T.take(order.argsort(), 0)
+
+    results = parallel_map(segments, list(to_host(batch.xyz)), batch.points[..., 0].numel())
+    return batch.restore(torch.from_numpy(np.stack(results).swapaxes(1, 2).copy()).to(batch.points.device))
 
 
 def _neighbors(xyz: np.ndarray, k: int) -> np.ndarray:
