@@ -75,16 +75,7 @@ def evaluate(
     classifiers = [Classifier.discover(model, example, channels_first, forward) for model in models.values()]
     widths = [classifier.log_probs([example], [0]).shape[1] for classifier in classifiers]
     names = list(getattr(getattr(data, "dataset", data), "classes", None) or ())
-    notes = plan.notes()
-    if classes is None and names and set(widths) != {len(names)}:
-        # Alphabetical numbers of a few classes mean nothing to a model of more.
-        if set(widths) == {40} and {str(name).lower() for name in names} < set(MODELNET40_CLASSES):
-            classes = MODELNET40_CLASSES
-            notes.append("The data has some of ModelNet40's classes, and the model is taken to use ModelNet40's order.")
-        else:
-            notes.append(
-                f"The data has {len(names)} classes and the model {widths[0]}; give its class order (classes=)."
-            )
+    classes, notes = (classes, []) if classes is not None else _guess_classes(names, widths)
     scorer = Scorer(classifiers, plan, preprocess, _class_order(classes, names))
     tally = Tally.empty(len(models), len(plan.conditions))
     identity = "" if checkpoint is None else _identity(models, scorer, first, [_sample(data), limit, batch_size])
@@ -109,14 +100,29 @@ def evaluate(
             bar.update(part.clouds)
             if checkpoint is not None and world.rank == 0:
                 tally.save(checkpoint, identity)
-    for row, (name, width) in enumerate(zip(models, widths)):
+    notes = [*plan.notes(), *notes, *_near_chance(dict(zip(models, widths)), len(names), tally)]
+    return _report(list(models), plan, tally, baseline, first, notes)
+
+
+def _guess_classes(names: Sequence[str], widths: Sequence[int]) -> tuple[Sequence[str] | None, list[str]]:
+    """The model's class order, and a note. Alphabetical numbers of a few classes mean nothing to a model of more."""
+    if not names or set(widths) == {len(names)}:
+        return None, []
+    if set(widths) == {40} and {str(name).lower() for name in names} < set(MODELNET40_CLASSES):
+        note = "The data has some of ModelNet40's classes, and the model is taken to use ModelNet40's order."
+        return MODELNET40_CLASSES, [note]
+    return None, [f"The data has {len(names)} classes and the model {widths[0]}; give its class order (classes=)."]
+
+
+def _near_chance(widths: Mapping[str, int], named: int, tally: Tally) -> Iterator[str]:
+    """A note for each model that seems to guess. It scores `widths` classes, and the data has `named` ones."""
+    for row, (name, width) in enumerate(widths.items()):
         accuracy = 1 - int(tally.errors[row, 0, 0]) / tally.clouds
-        if accuracy < 1 / min(width, max(len(names), 3) if names else width) + 0.15:
-            notes.append(
+        if accuracy < 1 / min(width, max(named, 3) if named else width) + 0.15:
+            yield (
                 f"{name}: clean accuracy, {accuracy:.0%}, is near chance. Check that its weights are loaded, "
                 "the up axis and the scale that it was trained on (preprocess=), and its class order (classes=)."
             )
-    return _report(list(models), plan, tally, baseline, first, notes)
 
 
 def _numbered_batches(
