@@ -90,6 +90,14 @@ class Counted(nn.Module):
         return round(self.passes / len(clouds), 2)
 
 
+def evaluate(label, models, data, suite, **options):
+    """With a checkpoint that is gone once the report is whole, so that changed code never resumes from old counts."""
+    report = pcrobust.evaluate(models, data, suite, checkpoint=CACHE / f"{label}.json", **options)
+    (CACHE / f"{label}.json").unlink()
+    print(label, report, sep="\n")
+    return report
+
+
 def hardware():
     cores = f"{os.cpu_count()} {platform.machine()} cores"
     return f"{torch.cuda.get_device_name()}, {cores}" if DEVICE == "cuda" else cores

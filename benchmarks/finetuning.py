@@ -11,14 +11,16 @@ import pcrobust
 from pcrobust.models.transformer import pool_tokens
 
 SWITCHES = {"s": "selection", "p": "prompts", "f": "filter"}
+DEFAULT_INFERENCE = {"remove_strays": True, "consult_selector": True}
 RUNS = {
     **{method: {"method": method} for method in ("full", "head", "vpt", "adaptformer", "idpt")},
-    "psft": {},
-    # The parts that are on. With none it is "head", and with all it is "psft".
+    # The paper's parts that are on, with the paper's inference. With none it is "head".
     **{
-        on: {name: False for key, name in SWITCHES.items() if key not in on} for on in ("s", "p", "f", "sp", "sf", "pf")
+        on: {name: False for key, name in SWITCHES.items() if key not in on}
+        for on in ("s", "p", "f", "sp", "sf", "pf", "spf")
     },
-    "psft+wolfmix": {"augment": pcrobust.wolfmix},
+    "psft": DEFAULT_INFERENCE,
+    "psft+wolfmix": {**DEFAULT_INFERENCE, "augment": pcrobust.wolfmix},
     "f,beta=1": {"selection": False, "prompts": False, "concentration": 1.0},
     "f,beta=1.5": {"selection": False, "prompts": False, "concentration": 1.5},
     "backbone-votes": {"selection": "backbone"},
@@ -65,7 +67,9 @@ def pretrained(data, full_size):
 def build(backbone, method=None, growing=False, train_norms=False, **options):
     if method:
         return pcrobust.fine_tune(backbone, 40, method)
-    model = pcrobust.psft(backbone, 40, **{"selection": common.trained("pointnet-selector"), **options})
+    model = pcrobust.psft(
+        backbone, 40, **{"selection": common.trained("pointnet-selector"), "remove_strays": False, **options}
+    )
     for part in model.backbone.modules():
         if train_norms and isinstance(part, torch.nn.LayerNorm):
             part.requires_grad_(True)
@@ -90,7 +94,7 @@ def run(name, args):
     held_out, test = common.modelnet(args.data, "held-out"), common.modelnet(args.data, "test")
 
     def track(record):
-        if name in ("full", "psft") and not args.full_size:
+        if name in ("full", "spf") and not args.full_size:
             record.update(errors({name: model}, held_out, 250)[name])
 
     history = pcrobust.fit(
@@ -110,7 +114,7 @@ def run(name, args):
     models = {name: model}
     if name == "full":
         models["full+sor"] = pcrobust.defend(model, "sor")
-    if "wolfmix" in name and not args.skip_defend:
+    if "wolfmix" in name:
         models[f"{name}+defend"] = pcrobust.defend(model)
     result = {
         "epochs": args.epochs,
@@ -119,7 +123,7 @@ def run(name, args):
         "test": errors(models, test),
         "history": history,
     }
-    if name in ("psft", "f", "f,beta=1", "f,beta=1.5") and not args.full_size:
+    if name in ("spf", "f", "f,beta=1", "f,beta=1.5") and not args.full_size:
         result["alphas"] = {}
         for model.filter.alpha in ALPHAS:
             result["alphas"][model.filter.alpha] = errors({name: model}, held_out, 500)[name]
@@ -131,7 +135,6 @@ if __name__ == "__main__":
     parser.add_argument("runs", nargs="*", default=list(RUNS), help=f"of {', '.join(RUNS)}")
     parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--full-size", action="store_true")
-    parser.add_argument("--skip-defend", action="store_true", help="a later call resumes from cache/ and adds it")
     args = parser.parse_args()
     for name in args.runs:
         run(name, args)

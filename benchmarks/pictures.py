@@ -29,7 +29,7 @@ def before_and_after():
 
 def robustness_over_epochs():
     figure, axes = plt.subplots(1, 2, figsize=(8, 3), layout="constrained", sharey=True)
-    for run, label in (("full", "full fine-tuning"), ("psft", "PSFT")):
+    for run, label in (("full", "full fine-tuning"), ("spf", "PSFT, the paper's inference")):
         history = common.load_result(f"finetuning/{run}")["history"]
         for ax, kinds, title in zip(axes, (["clean"], pcrobust.SUITES["modelnet-c"]), ("clean", "corrupted")):
             errors = [100 * np.mean([record[kind] for kind in kinds]) for record in history]

@@ -6,6 +6,7 @@ import common
 import numpy as np
 from triggers import DECIDING
 
+import pcrobust
 from pcrobust.tables import markdown
 
 NAMES = {
@@ -40,48 +41,56 @@ def change(estimate):
     return f"{100 * value:+.1f} ± {100 * (high - value):.1f}"
 
 
-def best_peer(report):
-    return min((model for model in report.models if model != "auto"), key=report.error)
+def with_peers(suite):
+    """For each model, its own report, and the report of every method."""
+    peers = reports(f"corruptions/{{}}-{suite}-peers")
+    for name, ours in reports(f"corruptions/{{}}-{suite}").items():
+        if name in peers:
+            assert peers[name].clouds == ours.clouds, f"{name} and its peers were scored on different clouds"
+            yield name, ours, {"plain": ours, **dict.fromkeys(peers[name].models, peers[name]), "auto": ours}
+
+
+def with_interval(estimate):
+    value, low, high = estimate
+    return f"{percent(value)} ± {50 * (high - low):.1f}"
 
 
 def comparison(suite):
     yield [
         "Model",
-        "Clouds",
         "Clean accuracy: plain / defended",
         "Corrupted error: plain",
         "Best peer",
         "Defended",
-        "Against the peer",
+        "Defended − plain",
         "Excess error ratio",
     ]
     clean, ratios = reports("corruptions/{}-clean"), []
-    for name, report in reports("corruptions/{}-" + suite).items():
-        peer, whole = best_peer(report), clean.get(name, report)
-        ratios.append(report.excess_error("auto", "plain") / report.excess_error(peer, "plain"))
+    for name, ours, methods in with_peers(suite):
+        peer = min(set(methods) - {"auto"}, key=lambda method: methods[method].error(method))
+        peer_error, floor = methods[peer].interval(peer), ours.error("plain", "clean")
+        ratios.append((ours.error("auto") - floor) / (peer_error.value - floor))
         yield [
             name,
-            f"{report.clouds:,}",
-            f"{percent(whole.accuracy('plain'))} / {percent(whole.accuracy('auto'))}",
-            percent(report.error("plain")),
-            f"{percent(report.error(peer))} ({peer})",
-            percent(report.error("auto")),
-            change(report.difference("auto", peer)),
+            f"{percent(clean[name].accuracy('plain'))} / {percent(clean[name].accuracy('auto'))}",
+            percent(ours.error("plain")),
+            f"{with_interval(peer_error)} ({peer})",
+            with_interval(ours.interval("auto")),
+            change(ours.difference("auto", "plain")),
             f"{ratios[-1]:.2f}",
         ]
-    if len(ratios) > 1:
-        yield ["Mean", "", "", "", "", "", "", f"{np.mean(ratios):.2f}"]
+    yield ["Mean", "", "", "", "", "", f"{np.mean(ratios):.2f}"]
 
 
 def methods():
-    found = reports("corruptions/{}-modelnet-c")
-    yield ["Model", "Method", *next(iter(found.values())).conditions, "mean"]
-    for name, report in found.items():
-        for model in report.models:
+    kinds = ("clean", *pcrobust.SUITES["modelnet-c"])
+    yield ["Model", "Method", *kinds, "mean"]
+    for name, _, found in with_peers("modelnet-c"):
+        for method, report in found.items():
             yield [
-                name * (model == "plain"),
-                model,
-                *(percent(report.error(model, kind)) for kind in (*report.conditions, None)),
+                name * (method == "plain"),
+                method,
+                *(percent(report.error(method, kind)) for kind in (*kinds, None)),
             ]
 
 
@@ -214,7 +223,7 @@ def finetuning():
 def alphas():
     found = {
         name: r["alphas"]
-        for name, r in results("finetuning/{}", ["psft", "f", "f,beta=1", "f,beta=1.5"]).items()
+        for name, r in results("finetuning/{}", ["spf", "f", "f,beta=1", "f,beta=1.5"]).items()
         if "alphas" in r
     }
     yield ["Clean / corrupted error at test-time α", *next(iter(found.values()))]

@@ -27,6 +27,7 @@ FURTHER = {
     },
     "scattered-adaptive": {"optimizer": "cw", "shape": "scattered", "steps": 100},
 }
+STEPS = {("pointnet2", "scattered-cw"): 600}  # where the default leaves more than a tenth of the clouds right
 ABLATIONS = {
     "paper": {**pcrobust.PAPER_PURIFICATION, "decision": "threshold"},
     "no geometry": {"geometry": False},
@@ -48,7 +49,7 @@ def trigger(name, attack, data):
     if not path.exists():
         model = common.trained(name)
         victim = pcrobust.defend(model, "purify", clean=trusted(data)) if attack.endswith("adaptive") else model
-        options = (DECIDING | FURTHER)[attack]
+        options = {"steps": STEPS.get((name, attack), 200), **(DECIDING | FURTHER)[attack]}
         pcrobust.universal_attack(victim, common.modelnet(data, "train", 1000), seed=0, **options).save(path)
     return pcrobust.Trigger.load(path)
 
@@ -80,15 +81,10 @@ def score(name, part, args):
     elif part == "ablations":
         defenses = {key: pcrobust.defend(model, "purify", clean=clean, **value) for key, value in ABLATIONS.items()}
     else:
-        defenses = {"purify": pcrobust.defend(model, "purify", clean=clean), "auto": pcrobust.defend(model)}
+        defenses = {"purify": pcrobust.defend(model, "purify", clean=clean)}
+        defenses |= {} if part in ("clean", "transfer") else {"auto": pcrobust.defend(model)}
     test = common.modelnet(args.data, "test", count)
-    report = pcrobust.evaluate(
-        {"plain": model, **defenses},
-        test,
-        suite,
-        batch_size=150,
-        checkpoint=common.CACHE / f"triggers-{name}-{part}.json",
-    )
+    report = common.evaluate(f"triggers-{name}-{part}", {"plain": model, **defenses}, test, suite, batch_size=150)
     passes = {}
     if part == "ours":
         clouds = test[0][:100]
@@ -96,7 +92,6 @@ def score(name, part, args):
             key: model.mean_passes(defenses["purify"], f(clouds)) for key, f in {"clean": torch.clone, **suite}.items()
         }
     common.save_result(f"triggers/{name}-{part}", {"passes": passes}, report)
-    print(name, part, report, passes, sep="\n")
 
 
 JOBS = [

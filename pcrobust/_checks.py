@@ -112,6 +112,11 @@ def check_choice(value: Any, name: str, choices: Collection[str]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
+def check_options(options: Collection[str], known: Collection[str], owner: str) -> None:
+    if unknown := set(options) - set(known):
+        raise TypeError(f"{owner} has no option {sorted(unknown)}; its options are {sorted(known)}")
+
+
 def check_entries(entries: int, fix: str) -> None:
     if entries > MAX_ENTRIES:
         raise ValueError(f"the result would hold {entries:,} values, and the limit is {MAX_ENTRIES:,}; {fix}")

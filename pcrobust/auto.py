@@ -16,6 +16,7 @@ from pcrobust.refocus import influence, least_influential
 from pcrobust.strays import find_detached
 
 SURE = 3.0  # the log-odds of the best class against the second, from which a model is not asked again
+FAR_TURNED = 35  # degrees, from which the object may simply be slanted, so that a tie goes to the cloud as it came
 THIN = 0.93  # of the usual size
 CLUTTERED = 0.1  # the share of removed points from which some clutter is likely to remain
 
@@ -43,10 +44,10 @@ class Auto:
 def _first_views(case: Case, limits: Limits) -> None:
     pose, others = find_pose(case.surface), []
     if is_turned(pose, limits.gain):
-        others.append(View("not turned", case.points))
+        others.append(View("not turned", case.points, 1.5 if pose.degrees > FAR_TURNED else 1.0))
         action = f"turned by {pose.degrees:.0f}°: its flat sides were off the axes"
         case.replace(turn(case.points, pose), case.sources, action)
-    elif (parts := find_detached(case.surface)[1]).any():
+    elif (parts := np.any(find_detached(case.surface), 0)).any():
         others.append(View("without its detached parts", case.points[case.per_point(~parts)]))
     case.show([View("main", case.points), *others])
 
@@ -85,7 +86,7 @@ def _refocus(classifier: Classifier, cases: Sequence[Case]) -> None:
 def _weigh(case: Case) -> None:
     """A view counts for more the surer the model is of it: as the fourth power of its top probability."""
     if len(case.views) > 1:
-        weights = np.exp(4 * np.max(case.log_probs, 1).astype(np.float64))
+        weights = np.exp(4 * np.max(case.log_probs, 1).astype(np.float64)) * [view.weight for view in case.views]
         case.views = [
             view._replace(weight=share) for view, share in zip(case.views, (weights / weights.sum()).tolist())
         ]

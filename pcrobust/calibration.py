@@ -72,7 +72,7 @@ def _fit_limits(clouds: Tensor, maps: Tensor, search: Search) -> Limits:
             strays.find_detached(surface)[0].mean(),
             pose.find_pose(surface).gain,
             smoothing.noise_level(surface),
-            find_suspects(surface, scores[surface.rows], search).strength,
+            find_suspects(surface, scores[surface.rows], search, beyond=np.inf).strength,
         )
         for surface, scores in surfaces
         if surface.usable

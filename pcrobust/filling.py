@@ -9,7 +9,7 @@ from torch import Tensor
 from pcrobust._checks import MAX_POINTS, Points, as_batch, check_entries, check_int
 from pcrobust.neighbors import tree_search
 from pcrobust.sampling import resize
-from pcrobust.surface import Surface, map_surfaces
+from pcrobust.surface import Surface, map_surfaces, once_a_surface
 from pcrobust.transforms import append
 
 USUAL_SIZE = 1024
@@ -32,8 +32,9 @@ class Mirror(NamedTuple):
         return self.images[self.gaps > 1]
 
 
+@once_a_surface
 def find_mirrors(surface: Surface) -> list[Mirror]:
-    """The best plane across each axis, best first. A hole can move the middle, so the origin is tried as well."""
+    """The planes across each axis. A hole can move the middle, so the origin is tried as well."""
     xyz, mirrors = surface.xyz, []
     for axis, (low, high) in enumerate(zip(xyz.min(0), xyz.max(0))):
         middle = (low + high) / 2

@@ -6,14 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcrobust._adapter import Classifier
+from pcrobust._adapter import Classifier, by_size
 from pcrobust._checks import as_batch, check_choice
+from pcrobust._outputs import log_probabilities, stack_scores
+from pcrobust.masks import apply_mask
 from pcrobust.models import PointNet
 from pcrobust.models.layers import EdgeEncoder
 from pcrobust.models.transformer import pool_tokens
 from pcrobust.refocus import influence, least_influential, thin_by_influence
+from pcrobust.strays import stray_select
 from pcrobust.token_filter import FeatureFilter
 from pcrobust.tuning import Backbone, Tuned
+
+_SELECTORS_SHARE = 1 / 3
 
 
 class PromptGenerator(nn.Module):
@@ -41,6 +46,8 @@ class PSFT(Tuned):
         prompts: bool,
         token_filter: FeatureFilter | None,
         filter_first: bool,
+        remove_strays: bool,
+        consult_selector: bool,
     ) -> None:
         super().__init__(backbone, num_classes)
         self.prompts = PromptGenerator(backbone.width, len(backbone.blocks)) if prompts else None
@@ -51,6 +58,7 @@ class PSFT(Tuned):
             self.frozen.append("selector")
         self.settings = {"selects": self.selects, "filter_first": filter_first}
         self._selector_layout = None if isinstance(selection, nn.Module) else False  # a user's is found by trial
+        self.remove_strays, self.consult_selector = remove_strays, consult_selector
         self._auxiliary: list[Tensor] = []
 
     def run_block(self, depth: int, tokens: Tensor, context: Any) -> Tensor:
@@ -86,9 +94,21 @@ class PSFT(Tuned):
             points = thin_by_influence(voter, points)
             self._auxiliary = [self.selector(points)] if self.selector and "selector" not in self.frozen else []
             return self.classify(points)
-        keep = least_influential(points, influence(voter, points).scores, "entropy")
-        answers = Classifier(self.classify, sizes=sizes, may_pad=True).run(points[keep].split(keep.sum(1).tolist()))
-        return torch.stack([answer.scores for answer in answers])
+        clouds = apply_mask(points, stray_select(points)) if self.remove_strays else list(points)
+        selected: dict[int, Tensor] = {}
+        for positions, batch in by_size(clouds):
+            keep = least_influential(batch, influence(voter, batch, positions).scores, "entropy")
+            selected.update(zip(positions, apply_mask(batch, keep)))
+        own = Classifier(self.classify, sizes=sizes, may_pad=True).run([selected[row] for row in range(len(clouds))])
+        if not self.consult_selector:
+            return stack_scores(own)
+        # The selector sees the points that selection takes away, and is harder to upset by thinning and holes.
+        scores, second = (log_probabilities(stack_scores(answers)) for answers in (own, voter.run(clouds)))
+        if scores.shape != second.shape:
+            raise ValueError(
+                f"consult_selector needs a selector of the same {scores.shape[1]} classes, not {second.shape[1]}"
+            )
+        return scores.lerp(second.to(scores), _SELECTORS_SHARE)
 
     def pop_auxiliary_scores(self) -> list[Tensor]:
         """The selector's own class scores from the last training pass. `fit` adds their loss."""
@@ -106,6 +126,8 @@ def psft(
     alpha: float = 0.5,
     concentration: float = 0.5,
     filter_first: bool = True,
+    remove_strays: bool = True,
+    consult_selector: bool | None = None,
 ) -> PSFT:
     """A classifier around a frozen copy of `backbone`, to be trained with `fit`.
 
@@ -115,10 +137,16 @@ def psft(
         prompts: give each layer a prompt that is generated from the selected points.
         filter: pass the patch tokens through a `FeatureFilter` with `alpha` and `concentration`.
         filter_first: filter before the blocks, as the authors' code does, and not after them, as their text says.
+        remove_strays: at test, let `stray_select` come before the selection.
+        consult_selector: at test, give the selector's own class scores a third of the say. It is the default for
+            `"network"`. Turn it on for your own selector if that was trained on the same classes, in the same order.
     """
     chosen = None if selection is None or selection is False else "network" if selection is True else selection
     if isinstance(chosen, str) or not isinstance(chosen, nn.Module | None):
         check_choice(chosen, "selection, unless it is a classifier or False,", ("network", "backbone"))
+    if consult_selector and (chosen is None or chosen == "backbone"):
+        raise ValueError("consult_selector needs a selector: pass selection='network', or a trained classifier")
+    consult = chosen == "network" if consult_selector is None else consult_selector
     width = getattr(backbone, "width", 1)
     token_filter = FeatureFilter(width, alpha=alpha, concentration=concentration) if filter else None
-    return PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first).ready()
+    return PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first, remove_strays, consult).ready()

@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from math import inf
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pcrobust._adapter import Classifier, Model
-from pcrobust._checks import Points, to_host
+from pcrobust._checks import Points, check_options, to_host
 from pcrobust.attention import attention_if_any
 from pcrobust.batches import trusted_clouds
 from pcrobust.calibration import Calibration, Limits
 from pcrobust.cases import Case, map_cases
-from pcrobust.strays import find_crumbs, find_detached, find_strays
+from pcrobust.strays import find_detached, find_strays, may_be_strays
 from pcrobust.suspects import Search, Suspects, find_suspects
 from pcrobust.transplant import Trial, judge
 
@@ -21,14 +22,12 @@ PAPER_PURIFICATION = {"geometry": False, "ranking": "attention", "scale": 20, "g
 _WORTH_TESTING, _BLATANT = -1.0, 0.3  # suspicion beyond the calibrated limit
 
 
-def remove_foreign(case: Case, limits: Limits, crumbs: bool = False) -> None:
-    """Remove what geometry alone shows not to belong. With `crumbs`, a cloud that has strays loses those too."""
+def remove_foreign(case: Case, limits: Limits) -> None:
+    """Remove what geometry alone shows not to belong."""
     strays = find_strays(case.surface, limits.contamination)
-    if crumbs and strays.any():
-        strays |= find_crumbs(case.surface)
-    case.select(case.per_point(~strays), "they lie on no surface")
+    case.select(case.per_point(~strays), "they lie on no surface of the object")
     foreign = find_detached(case.surface)[0]
-    if foreign.mean() > limits.detached:
+    if foreign.mean() > limits.detached and (strays.any() or may_be_strays(case.surface, foreign)):
         case.select(case.per_point(~foreign), "they are detached, and sampled unlike the object")
 
 
@@ -44,19 +43,15 @@ class Purify(Search, Trial):
         limits, panel = calibration.limits, calibration.panel
         assert panel is not None
         if self.geometry:
-            map_cases(lambda case: remove_foreign(case, limits, crumbs=True), cases)
+            map_cases(lambda case: remove_foreign(case, limits), cases)
         cases = [case for case in cases if case.surface.usable]
         maps, predictions = _attend(classifier, cases)
-        found = map_cases(lambda case: self._suspects(case, maps[case.owner]), cases)
         # Clean clouds have suspects too. Only one that is nearly as strong as their strongest is followed up.
         graded = self.ranking == "suspicion" and self.grow
-        excess = {case.owner: (suspects.strength - limits.suspicion) * graded for case, suspects in zip(cases, found)}
-        accused = [
-            (case, case.per_point(mask))
-            for case, suspects in zip(cases, found)
-            for mask in suspects.masks
-            if excess[case.owner] > _WORTH_TESTING
-        ]
+        weak, blatant = (limits.suspicion + _WORTH_TESTING, limits.suspicion + _BLATANT) if graded else (-inf, inf)
+        found = map_cases(lambda case: self._suspects(case, maps[case.owner], weak), cases)
+        strengths = {case.owner: suspects.strength for case, suspects in zip(cases, found)}
+        accused = [(case, case.per_point(mask)) for case, suspects in zip(cases, found) for mask in suspects.masks]
         if self.grow and accused:  # a suspect whose removal changes nothing is not worth a test
             rest = classifier.log_probs([c.points[~mask] for c, mask in accused], [c.owner for c, _ in accused])
             accused = [
@@ -67,15 +62,15 @@ class Purify(Search, Trial):
         for (case, mask), verdict in zip(accused, judge(classifier, panel, segments, owners, self)):
             case.suspects.append(case.on_original(mask))
             case.verdicts.append(verdict)
-            if verdict.adversarial or excess[case.owner] > _BLATANT:
+            if verdict.adversarial or strengths[case.owner] > blatant:
                 guilty[case.owner] = guilty.get(case.owner, mask) | mask
         for case in cases:
             if case.owner in guilty:
                 fooled = max(verdict.fooling_rate for verdict in case.verdicts)
                 case.select(~guilty[case.owner], f"they are suspect, and fooled {fooled:.0%} of the clean hosts")
 
-    def _suspects(self, case: Case, scores: Tensor) -> Suspects:
-        suspects = find_suspects(case.surface, to_host(scores)[case.surface.rows], self)
+    def _suspects(self, case: Case, scores: Tensor, beyond: float) -> Suspects:
+        suspects = find_suspects(case.surface, to_host(scores)[case.surface.rows], self, beyond)
         case.note("attention", scores)
         case.note("suspicion", case.per_point(suspects.scores))
         return suspects
@@ -112,8 +107,7 @@ def purify_select(
             together. `hosts`, `mask_rate` and `decision` are `transplant_test`'s. `**PAPER_PURIFICATION` gives the
             paper's own settings.
     """
-    if unknown := set(options) - {option.name for option in fields(Purify)}:
-        raise TypeError(f"purify_select has no option {sorted(unknown)}; it has {[f.name for f in fields(Purify)]}")
+    check_options(options, [option.name for option in fields(Purify)], "purify_select")
     purify, calibration = Purify(**options), Calibration()
     classifier, batch = Classifier.bind(model, points, channels_first, forward)
     clouds = trusted_clouds(clean, channels_first)[0]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pcrobust._adapter import Classifier, in_mode, modules_of, repeatable
-from pcrobust._checks import as_batch, as_tensor, check_choice
+from pcrobust._checks import as_batch, as_tensor, check_choice, check_options
 from pcrobust.auto import Auto
 from pcrobust.calibration import Calibration
 from pcrobust.cases import Case, groups, select_all
@@ -141,6 +141,5 @@ def make_stages(method: Any, options: dict[str, Any]) -> list[Stage]:
             with repeatable():
                 step(torch.eye(3))  # a bad option is refused now, not at the first call
             stages.append(Apply(step))
-    if unknown := set(options) - known:
-        raise TypeError(f"method={method!r} has no option {sorted(unknown)}; its options are {sorted(known)}")
+    check_options(options, known, f"method={method!r}")
     return stages

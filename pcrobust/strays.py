@@ -1,29 +1,44 @@
 """Removing points that lie on no surface, and small clusters that are detached from the object."""
 
+import functools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from pcrobust._checks import Points, as_batch, check_real
 from pcrobust.graph import components
-from pcrobust.surface import NEIGHBORS, Surface, select
+from pcrobust.stray_clues import find_clues
+from pcrobust.surface import Surface, once_a_surface, select
 
-CONTAMINATION = 10.2  # the worst scores of 19 clean clouds in 20 stay below this
-STRAY = 7.5
+WEIGHTS = Path(__file__).with_name("stray_scorer.safetensors")  # written by benchmarks/fit_strays.py
+EVEN_ODDS = 8.0  # the score of a point that is as likely a stray as not
+CONTAMINATION = 10.2  # the worst scores of 99 clean clouds in 100 stay below this
 LARGEST_CLUSTER = 0.14  # of the cloud; a larger part belongs to the object
-_CERTAIN, _WIDESPREAD = 10.0, 0.01  # a score, and the share of the points above it
-_LARGEST_CRUMB = 0.03
+_POSSIBLE, _DOUBTFUL, _CERTAIN = 6.5, 7.3, 10.0
 _LINKS = 8
 
 
+@functools.cache
+def _weights() -> dict[str, np.ndarray]:
+    from safetensors.numpy import load_file
+
+    return load_file(WEIGHTS)
+
+
+@once_a_surface
 def stray_scores(surface: Surface) -> np.ndarray:
-    """Log-odds, up to a constant, that each point was added. The weights are a logistic fit to training clouds."""
-    off_plane = np.log(surface.gaps + 0.02)
-    one_sided = np.linalg.norm(surface.xyz - surface.planes.centres, axis=1) / surface.distances[:, -1]
-    isolated = np.log(surface.distances[:, :2].mean(1) / surface.spacing + 0.1)
-    noise = np.median(off_plane)
-    scores = 1.3 * off_plane - 0.7 * noise + 5 * one_sided + 2.3 * isolated + 11 * surface.smooth(surface.thickness)
-    return scores - 0.7 * max(0, np.quantile(scores, 0.25) - 3)  # foliage is like clutter throughout, and is no clutter
+    """Log-odds, plus `EVEN_ODDS`, that each point was added.
+
+    A small network turns each point's clues into a state, and then lets it hear its neighbours and the whole cloud.
+    """
+    from pcrobust._stray_kernels import exchange, rectified
+
+    weights = _weights()
+    states = rectified(find_clues(surface), weights["first"], weights["first_bias"])
+    for layer in zip(weights["local"], weights["whole"], weights["local_bias"]):
+        states = exchange(states, surface.neighbors, *layer)
+    return np.einsum("ij,j->i", states, weights["last"]) + weights["last_bias"] + EVEN_ODDS
 
 
 def contamination(scores: np.ndarray) -> float:
@@ -33,31 +48,19 @@ def contamination(scores: np.ndarray) -> float:
 
 
 def find_strays(surface: Surface, evidence: float = CONTAMINATION, doubtful: bool = True) -> np.ndarray:
-    """Nothing, unless some points are beyond doubt. Then the doubtful ones go too, but only the worse part."""
+    """Nothing, unless some points are beyond doubt. Then the doubtful ones go too, but never half of the cloud."""
     if not surface.usable or contamination(scores := stray_scores(surface)) <= evidence:
         return np.zeros(len(surface), bool)
-    if not doubtful:
-        return scores > max(_CERTAIN - 0.5, np.median(scores))
-    if (scores > _CERTAIN).mean() <= _WIDESPREAD:
-        return scores > max(STRAY, np.median(scores))
-    # Among many strays, some prop each other up. They stand out once the worst are gone.
-    found = scores > max(STRAY - 0.5, np.median(scores))
-    if (rest := Surface(surface.xyz[~found])).usable:
-        scores = stray_scores(rest)
-        found[~found] = (scores > max(STRAY - 1, np.quantile(scores, 0.75)))[rest.inverse]
-    return found
+    if doubtful:
+        return scores > max(_DOUBTFUL, np.median(scores))
+    return (scores > _CERTAIN) & (surface.spacings > surface.spacing)  # whatever is dense may be a real part
 
 
-def find_crumbs(surface: Surface) -> np.ndarray:
-    """The points of tiny groups that no short step joins to the rest. In such a group, strays hide their isolation."""
-    if not surface.usable:
-        return np.zeros(len(surface), bool)
-    own = np.arange(len(surface))[:, None]
-    labels = components(np.where(surface.distances < 1.2 * surface.spacing, surface.neighbors, own), NEIGHBORS)
-    crumbs = np.bincount(labels)[labels] <= _LARGEST_CRUMB * len(surface)
-    return crumbs & (crumbs.mean() < 2 * LARGEST_CLUSTER)
+def may_be_strays(surface: Surface, points: np.ndarray) -> bool:
+    return bool(stray_scores(surface)[points].mean() > _POSSIBLE)
 
 
+@once_a_surface
 def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
     """The points of small detached components: those sampled unlike the object, and those that could be its parts."""
     foreign, alike = np.zeros((2, len(surface)), bool)
@@ -78,8 +81,9 @@ def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
 def stray_select(points: Points, *, evidence: float = CONTAMINATION, doubtful: bool = True) -> Any:
     """The keep mask (B,N) without isolated points and clutter. A cloud that shows no `evidence` of any keeps all.
 
-    A point is suspect if it is far from its neighbours, to one side of them, off every small plane nearby, and in a
-    thick neighbourhood. `doubtful` points go too, since a classifier minds one stray more than many lost points.
+    A small network weighs each point's isolation, its distance from a surface, and the shape and density around it.
+    `doubtful` points go too, since a classifier minds one stray more than a few lost points. Without them, only
+    points go that are both sparse and nearly certain, which suits a scan that is to be kept.
     """
     batch, evidence = as_batch(points), check_real(evidence, "evidence")
     return batch.restore(select(lambda surface: find_strays(surface, evidence, doubtful), batch))

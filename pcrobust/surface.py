@@ -1,8 +1,8 @@
 """One cloud's neighbours and local planes, computed once and shared by all repairs."""
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import NamedTuple, TypeVar
+from functools import cached_property, wraps
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -40,6 +40,7 @@ class Surface:
         self.xyz, self.rows, self.inverse = xyz[fresh], order[fresh], np.empty_like(order)
         self.inverse[order] = fresh.cumsum() - 1
         self.usable = len(self.xyz) >= FEWEST_POINTS
+        self.findings: dict[Callable[..., Any], Any] = {}
 
     def __len__(self) -> int:
         return len(self.xyz)
@@ -92,6 +93,18 @@ class Surface:
 
     def smooth(self, values: np.ndarray) -> np.ndarray:
         return values[self.neighbors].mean(1)
+
+
+def once_a_surface(function: Callable[[Surface], Result]) -> Callable[[Surface], Result]:
+    """For findings that several steps need."""
+
+    @wraps(function)
+    def remembered(surface: Surface) -> Result:
+        if function not in surface.findings:
+            surface.findings[function] = function(surface)
+        return surface.findings[function]
+
+    return remembered
 
 
 def map_surfaces(function: Callable[[Surface], Result], batch: Batch) -> list[Result]:

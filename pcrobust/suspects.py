@@ -60,17 +60,22 @@ def _members(surface: Surface, search: Search) -> np.ndarray:
     return (ball_members if search.segments == "ball" else voxel_members)(surface.xyz, centres)
 
 
-def find_suspects(surface: Surface, attention: np.ndarray, search: Search) -> Suspects:
-    """The top segments. With `grow`, one joint suspect: their suspicious points, and all such that touch those."""
-    members = _members(surface, search)
+def find_suspects(surface: Surface, attention: np.ndarray, search: Search, beyond: float = -np.inf) -> Suspects:
+    """The top segments. With `grow`, one joint suspect: their suspicious points, and all such that touch those.
+
+    There are none unless the cloud's strength lies `beyond` the given one.
+    """
     if search.ranking == "random":
-        scores = np.random.default_rng(len(surface)).normal(size=len(members)) @ members
+        scores = np.random.default_rng(len(surface)).normal(size=search.centres) @ _members(surface, search)
     else:
         scores = suspicion(surface, attention) if search.ranking == "suspicion" else attention
-    means = np.array([scores[member].mean() for member in members])
-    top = members[np.argsort(-means, kind="stable")[: search.suspects]]
     descending = np.sort(scores)[::-1]
     strength = float(descending[: max(1, len(scores) // 32)].mean())
+    if strength <= beyond:
+        return Suspects([], scores, strength)
+    members = _members(surface, search)
+    means = np.array([scores[member].mean() for member in members])
+    top = members[np.argsort(-means, kind="stable")[: search.suspects]]
     if not search.grow:
         return Suspects(list(top), scores, strength)
     floor = descending[int(LARGEST_CLUSTER * len(scores))]

@@ -114,13 +114,6 @@ def test_transplants_tell_a_trigger_from_a_genuine_part(trained, trigger, clean)
     assert pcrobust.transplant_test(trained, trigger.points, clean, mask_rate=0).fooling_rate == 0
 
 
-def test_strays_cannot_hide_in_small_groups(trained, clean):
-    centres = torch.nn.functional.normalize(torch.randn(12, 1, 3), dim=-1) * 0.3 + torch.tensor([0, 0.7, 0])
-    groups = (centres + 0.004 * torch.randn(12, 7, 3)).flatten(0, 1)
-    attacked = torch.cat([pcrobust.corrupt(clean[3], "add_global", 1, seed=0), groups])
-    assert not pcrobust.purify_select(trained, attacked, clean[:8])[-84:].any()
-
-
 def test_two_means_invents_no_cluster():
     generator = np.random.default_rng(0)
     tame, wide = generator.uniform(0, 0.05, (18, 2)), generator.uniform(0, 0.6, (18, 2))

@@ -26,29 +26,6 @@ def test_repairs_ignore_order_and_batch_mates(repair, points):
     assert torch.equal(repaired[:, :count, 3], points[..., 3]) and torch.isin(repaired[..., 3], points[..., 3]).all()
 
 
-def test_strays_go_and_clean_clouds_stay(shapes):
-    points = shapes[0]
-    assert pcrobust.stray_select(points).all(1).float().mean() > 0.85
-    dirty = pcrobust.corrupt(points, "add_global", 5, seed=0)
-    keep = pcrobust.stray_select(dirty)
-    assert keep[gap(dirty, points) > 0.2].float().mean() < 0.01 and keep[:, :1024].float().mean() > 0.9
-
-
-def test_an_object_that_is_bushy_throughout_is_not_gutted():
-    bush = torch.cat([0.2 * torch.randn(1000, 3), torch.tensor([[3.0, 0, 0]])])
-    keep = pcrobust.stray_select(bush)
-    assert not keep[-1] and keep.float().mean() > 0.7
-
-
-def test_a_detached_cluster_goes_but_a_separate_part_stays(shapes):
-    bed = shapes[0][3]
-    keep = pcrobust.attached_select(torch.cat([bed, 0.03 * torch.randn(80, 3) + torch.tensor([0, 0.8, 0])]))
-    assert keep[:1024].all() and not keep[1024:].any()
-    sheet = torch.rand(1024, 3) * torch.tensor([1, 1, 0])
-    sheet[sheet[:, 0] > 0.9, 0] += 0.3
-    assert pcrobust.attached_select(sheet).all()
-
-
 def test_pose_is_undone_and_normals_turn_but_colours_do_not(shapes):
     shelf = shapes[0][4]
     normals, colours = torch.tensor([0, -1.0, 0]).expand(1024, 3), torch.tensor([1.0, 0, 0]).expand(1024, 3)

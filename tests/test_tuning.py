@@ -97,6 +97,26 @@ def test_psft_trains_and_what_is_frozen_stays(options, tmp_path):
     torch.testing.assert_close(loaded(DATA[0][2:3].flip(1)), model(DATA[0])[2:3])
 
 
+def test_psft_at_test_time_is_its_documented_parts(trained, shapes):
+    points = pcrobust.corrupt(shapes[0][:3], "add_global", 3, seed=0)
+    model = pcrobust.psft(tiny(), 8, selection=trained, consult_selector=True).eval()
+    for cloud, scores in zip(points, model(points)):
+        cleaned = cloud[pcrobust.stray_select(cloud)]
+        own = model.classify(cleaned[pcrobust.refocus_select(trained, cleaned)][None]).log_softmax(1)
+        torch.testing.assert_close(scores, (2 * own + trained(cleaned[None]).log_softmax(1))[0] / 3)
+    model.remove_strays = model.consult_selector = False
+    selected = points[0, pcrobust.refocus_select(trained, points[0])]
+    torch.testing.assert_close(model(points[:1]), model.classify(selected[None]))
+
+
+def test_a_selector_of_other_classes_has_no_say(trained):
+    assert pcrobust.psft(tiny(), 5, selection=trained).eval()(DATA[0]).shape == (16, 5)
+    with pytest.raises(ValueError, match="same 5 classes"):
+        pcrobust.psft(tiny(), 5, selection=trained, consult_selector=True).eval()(DATA[0])
+    with pytest.raises(ValueError, match="needs a selector"):
+        pcrobust.psft(tiny(), 5, selection="backbone", consult_selector=True)
+
+
 @pytest.mark.parametrize("method", ["full", "head", "vpt", "adaptformer", "idpt"])
 def test_baselines(method):
     backbone = tiny()

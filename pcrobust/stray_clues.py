@@ -1,0 +1,50 @@
+"""What the geometry around a point says about whether it belongs. No clue depends on position, rotation or units."""
+
+import numpy as np
+
+from pcrobust.graph import components
+from pcrobust.surface import NEIGHBORS, Surface
+
+
+def find_clues(surface: Surface) -> np.ndarray:
+    """(n,24), each of a size near 1."""
+    from pcrobust._stray_kernels import agreement
+
+    xyz, distances, wide, small = surface.xyz, surface.distances, surface.planes, surface.small_planes
+    reach, near = distances[:, -1], distances[:, 5]
+    height, parallel, mutual, listed = agreement(xyz, surface.neighbors, small.centres, small.normals)
+    offset, radii = xyz - wide.centres, np.linalg.norm(xyz - xyz.mean(0), axis=1)
+    radius, own = np.median(radii), np.arange(len(xyz))[:, None]
+    short_steps = np.where(distances < 1.2 * surface.spacing, surface.neighbors, own)
+    clues = [
+        # Isolation.
+        *np.log(distances.T[[0, 1, 3, 7, 15]] / surface.spacing + 0.05),
+        4 * mutual - 3,
+        3 * np.minimum(listed, 2) - 3,
+        4 * np.linalg.norm(offset, axis=1) / reach - 1,
+        4 * np.linalg.norm(xyz - small.centres, axis=1) / near - 1,
+        # Distance from a surface.
+        np.log(surface.gaps + 0.005) + 3,
+        np.log(height / reach + 0.01) + 2,
+        np.log(np.abs((offset * wide.normals).sum(1)) / reach + 0.01) + 3,
+        # Whether the neighbours form a surface, a line or a blob.
+        np.log(surface.thickness + 0.02) + 1.5,
+        np.log(small.spreads[:, 0] / small.spreads[:, 2] + 0.02) + 2,
+        4 * wide.spreads[:, 1] / wide.spreads[:, 2] - 3,
+        4 * small.spreads[:, 1] / small.spreads[:, 2] - 2,
+        4 * parallel - 3,
+        2 * np.abs((wide.normals * small.normals).sum(1)) - 1,
+        # Whether it hangs together with the rest.
+        _log_share(components(surface.neighbors, 8)),
+        _log_share(components(short_steps, NEIGHBORS)) / 2,
+        np.log(radii / radius + 0.2) * 2,
+        np.log(radii / np.quantile(radii, 0.9) + 0.2) * 2,
+        # How finely the object is sampled.
+        np.full(len(xyz), np.clip(np.log(surface.spacing / radius) + 2, -1.5, 1.5)),
+        np.full(len(xyz), np.clip(np.log(len(xyz) / 1024), -2, 1.5)),
+    ]
+    return np.stack(clues, 1, dtype=np.float32).clip(-5, 5)
+
+
+def _log_share(labels: np.ndarray) -> np.ndarray:
+    return np.log(np.bincount(labels)[labels] / len(labels))
