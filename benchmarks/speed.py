@@ -3,6 +3,7 @@
 The peers are not dependencies: pip install pykdtree fpsample open3d pygsp
 """
 
+import gc
 import json
 import logging
 import statistics
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import common
 import numpy as np
@@ -145,12 +147,12 @@ def corruptions(data):
 SCALING = """
 import json, sys, time, numpy, pcrobust
 cloud, function, times = numpy.load(sys.argv[1]), eval("lambda p: pcrobust." + sys.argv[2]), []
-for count in (2000, 10**5, 10**5, 10**6):
+for count in (2000, 10**5, 10**5, 10**6, 10**6):
     started = time.perf_counter()
     function(cloud[:count])
     times.append(1e3 * (time.perf_counter() - started))
 peak = int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
-print(json.dumps([times[0], min(times[1:3]), times[3], peak / 1024]))
+print(json.dumps([times[0], min(times[1:3]), min(times[3:]), peak / 1024]))
 """
 IMPORT = "import time, torch; t = time.perf_counter(); import pcrobust; print(1e3 * (time.perf_counter() - t))"
 
@@ -185,9 +187,27 @@ def scaling(data):
     ROWS.append({"what": "import", "first": statistics.median(fresh(IMPORT) for _ in range(5))})
 
 
+def leaks(data):
+    """Growth over 10,000 calls of a wrapper, after a first thousand."""
+
+    def used():
+        gc.collect()
+        return np.array([int(Path("/proc/self/statm").read_text().split()[1]) / 256, len(gc.get_objects())])
+
+    clouds = pcrobust.corrupt(real_clouds(data, 50, 256), "add_global", 2, seed=0)
+    for method in ("auto", "refocus"):
+        robust = pcrobust.defend(common.trained("pointnet"), method)
+        for call in range(11_000):
+            if call == 1000:
+                before = used()
+            robust(clouds[call % len(clouds)])
+        ROWS.append({"what": method, **dict(zip(("megabytes", "objects"), (used() - before).tolist()))})
+        print(ROWS[-1], flush=True)
+
+
 if __name__ == "__main__":
     on_gpu = common.DEVICE == "cuda"
-    parts = (neighbours_on_gpu, defenses) if on_gpu else (neighbours, geometry, defenses, corruptions, scaling)
+    parts = (neighbours_on_gpu, defenses) if on_gpu else (neighbours, geometry, defenses, corruptions, scaling, leaks)
     parser = common.parser(__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(part.__name__ for part in parts)}")
     args = parser.parse_args()

@@ -256,6 +256,12 @@ def scaling():
         ]
 
 
+def leaks():
+    yield ["Growth over 10,000 calls", "Resident memory, MB", "Python objects"]
+    for row in common.load_result("speed/cpu-leaks")["rows"]:
+        yield [row["what"], f"{row['megabytes']:+.1f}", f"{row['objects']:+.0f}"]
+
+
 def fill(match):
     function, *arguments = match[1].split()
     try:

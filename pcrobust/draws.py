@@ -46,7 +46,8 @@ class Draws:
 
     def lots(self) -> Tensor:
         """A number (B,N) for each point, of which no two distinct points share one in practice."""
-        return torch.from_numpy(self._next((2,), True) @ np.array([1, 2.0**-23]))
+        coarse, fine = np.moveaxis(self._next((2,), True), -1, 0)
+        return torch.from_numpy(np.add(coarse, fine * np.float32(2.0**-23), dtype=np.float64))
 
     def choose(self, count: int) -> Tensor:
         """The indices (B,count) of distinct points."""
