@@ -29,5 +29,5 @@ def parallel_map(function: Callable[[Item], Result], items: Sequence[Item], work
 
 def shares(count: int) -> list[slice]:
     """One run of `count` items for each thread."""
-    step = -(-count // torch.get_num_threads())
+    step = max(1, -(-count // torch.get_num_threads()))
     return [slice(start, start + step) for start in range(0, count, step)]

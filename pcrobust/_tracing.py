@@ -70,11 +70,6 @@ class Trace(TorchDispatchMode):
         self._origins[inputs.untyped_storage()] = _Origin(frozenset(), False)
         self._unlinked: list[tuple[Site, Tensor]] = []
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """A watched pass is never compiled, and torch's guard against that would import its compiler, for seconds."""
-        return False
-
     def poolings_behind(self, scores: Tensor) -> list[Pooling]:
         origin = self._origins.get(scores.untyped_storage())
         return [pooling for pooling in self._poolings if origin and pooling in origin.poolings]
@@ -97,7 +92,8 @@ class Trace(TorchDispatchMode):
         if name != "detach":  # autograd's own bookkeeping, which can come first
             self._link()
         result = func(*args, **(kwargs or {}))
-        if func.is_view:  # it shares its storage, and so its origin
+        # A view shares its storage, and so its origin. In inference mode, `reshape` and its kin may copy instead.
+        if func.is_view and not torch.is_inference_mode_enabled():
             return result
         sources = [(tensor, self._origins.get(tensor.untyped_storage())) for tensor in _tensors(args)]
         known = [(tensor, origin) for tensor, origin in sources if origin]

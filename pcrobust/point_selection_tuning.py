@@ -46,8 +46,8 @@ class PSFT(Tuned):
         prompts: bool,
         token_filter: FeatureFilter | None,
         filter_first: bool,
-        remove_strays: bool,
-        consult_selector: bool,
+        remove_strays: bool = False,
+        consult_selector: bool = False,
     ) -> None:
         super().__init__(backbone, num_classes)
         self.prompts = PromptGenerator(backbone.width, len(backbone.blocks)) if prompts else None
@@ -108,7 +108,7 @@ class PSFT(Tuned):
             raise ValueError(
                 f"consult_selector needs a selector of the same {scores.shape[1]} classes, not {second.shape[1]}"
             )
-        return scores.lerp(second.to(scores), _SELECTORS_SHARE)
+        return scores.lerp(second.to(scores), _SELECTORS_SHARE).to(own[0].scores.dtype)
 
     def pop_auxiliary_scores(self) -> list[Tensor]:
         """The selector's own class scores from the last training pass. `fit` adds their loss."""

@@ -16,6 +16,7 @@ EVEN_ODDS = 8.0  # the score of a point that is as likely a stray as not
 CONTAMINATION = 10.2  # the worst scores of 99 clean clouds in 100 stay below this
 LARGEST_CLUSTER = 0.14  # of the cloud; a larger part belongs to the object
 _POSSIBLE, _DOUBTFUL, _CERTAIN = 6.5, 7.3, 10.0
+_REMOTE = 8  # times its neighbours' own spacing
 _LINKS = 8
 
 
@@ -38,7 +39,9 @@ def stray_scores(surface: Surface) -> np.ndarray:
     states = rectified(find_clues(surface), weights["first"], weights["first_bias"])
     for layer in zip(weights["local"], weights["whole"], weights["local_bias"]):
         states = exchange(states, surface.neighbors, *layer)
-    return np.einsum("ij,j->i", states, weights["last"]) + weights["last_bias"] + EVEN_ODDS
+    scores = np.einsum("ij,j->i", states, weights["last"]) + weights["last_bias"] + EVEN_ODDS
+    # The network's scores level off, whereas a point that is ever further from its neighbours is ever more certain.
+    return scores + 5 * np.log(np.maximum(surface.spacings / surface.smooth(surface.spacings) / _REMOTE, 1))
 
 
 def contamination(scores: np.ndarray) -> float:
@@ -53,7 +56,7 @@ def find_strays(surface: Surface, evidence: float = CONTAMINATION, doubtful: boo
         return np.zeros(len(surface), bool)
     if doubtful:
         return scores > max(_DOUBTFUL, np.median(scores))
-    return (scores > _CERTAIN) & (surface.spacings > surface.spacing)  # whatever is dense may be a real part
+    return (scores > _CERTAIN) & (surface.spacings > 2 * surface.spacing)  # whatever is dense may be a real part
 
 
 def may_be_strays(surface: Surface, points: np.ndarray) -> bool:

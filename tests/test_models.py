@@ -12,9 +12,9 @@ def seeded(seed, *shape):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
 
 
-@given(st.integers(0, 99), st.integers(1, 200), st.integers(1, 40), st.booleans())
-def test_feature_neighbors_are_the_nearest(seed, count, k, ties):
-    features, k = (seeded(seed, 2, count, 5) * (1 if ties else 20)).round(), min(k, count)
+@given(st.integers(0, 99), st.integers(1, 200), st.integers(1, 40), st.sampled_from([0.2, 1, 20]))
+def test_feature_neighbors_are_the_nearest(seed, count, k, spread):
+    features, k = (seeded(seed, 2, count, 5) * spread).round(), min(k, count)
     squared, found = (features[:, None] - features[:, :, None]).square().sum(-1), feature_neighbors(features, k)
     assert torch.equal(squared.gather(2, found).sort().values, squared.topk(k, largest=False).values)
     assert (found.sort().values.diff() > 0).all()

@@ -144,3 +144,13 @@ def test_cvar_deletes_the_authors_counts_and_finds_outliers(trained, shapes):
         pcrobust.cvar_select(trained, pcrobust.corrupt(shapes[0][:8], "add_global", 3, seed=0))[:, 1024:].float().mean()
         < 0.25
     )
+
+
+def test_a_forward_that_runs_in_inference_mode_still_votes():
+    layer, points = torch.nn.Conv1d(3, 32, 1), torch.randn(2, 256, 3)
+
+    def model(points):
+        return layer(points.transpose(1, 2).contiguous()).relu().max(2)[0]
+
+    expected = pcrobust.refocus_select(model, points)
+    assert torch.equal(pcrobust.refocus_select(torch.inference_mode()(model), points), expected) and not expected.all()

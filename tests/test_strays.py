@@ -33,7 +33,8 @@ def test_the_kernels_are_the_plain_network(points):
         joined = np.hstack([states, heard[:, :4].mean(1), heard[:, 4:].mean(1)])
         states = states + np.maximum(joined @ local + states.mean(0) @ whole + bias, 0)
     expected = states @ weights["last"] + weights["last_bias"] + strays.EVEN_ODDS
-    np.testing.assert_allclose(strays.stray_scores(surface), expected, atol=2e-3)
+    near = surface.spacings < 8 * surface.smooth(surface.spacings)
+    np.testing.assert_allclose(strays.stray_scores(surface)[near], expected[near], atol=2e-3)
 
 
 @given(points=clouds())
@@ -61,6 +62,16 @@ def test_strays_go_and_clean_clouds_stay(shapes):
     dirty = pcrobust.corrupt(points, "add_global", 5, seed=0)
     keep = pcrobust.stray_select(dirty)
     assert keep[gap(dirty, points) > 0.2].float().mean() < 0.01 and keep[:, :1024].float().mean() > 0.99
+
+
+@pytest.mark.parametrize("size", [1024, 12_000])
+@pytest.mark.parametrize("distance", [2, 10, 1000])
+def test_a_lone_outlier_goes_however_far_it_is(size, distance):
+    outliers = distance * torch.nn.functional.normalize(torch.randn(8, 1, 3), dim=-1)
+    keep = pcrobust.stray_select(
+        torch.cat([pcrobust.make_shapes(8, size=size, seed=0)[0], outliers], 1), doubtful=False
+    )
+    assert keep[:, :-1].all() and not keep[:, -1].any()
 
 
 def test_strays_cannot_hide_in_small_groups(shapes):

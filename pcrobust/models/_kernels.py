@@ -32,6 +32,9 @@ def lowest(rows: ndarray, k: int) -> ndarray:
             left += row[column] <= bound
         for place in range(left):
             values[place] = row[columns[place]]
+        if left > 8 * k:  # repeated points
+            found[index] = columns[np.argsort(values[:left], kind="mergesort")[:k]]
+            continue
         for place in range(left):
             rank = 0
             for other in range(left):
@@ -42,19 +45,15 @@ def lowest(rows: ndarray, k: int) -> ndarray:
 
 
 @kernel
-def strongest(features: ndarray, neighbors: ndarray) -> ndarray:
-    """For each point and channel of `features` (B,N,C), the flat index of the highest value among its neighbours."""
-    batch, count, channels = features.shape
-    places, best = np.empty(features.shape, np.int64), np.empty(channels, features.dtype)
-    winners = np.empty(channels, np.int32)
-    for cloud in range(batch):
-        for i in range(count):
-            best[:], winners[:] = -np.inf, neighbors[cloud, i, 0]
+def strongest(features: ndarray, neighbors: ndarray) -> tuple[ndarray, ndarray]:
+    """For each point and channel of `features` (B,N,C), the highest value among its neighbours, and whose it is."""
+    maxima, winners = np.full(features.shape, -np.inf, features.dtype), np.zeros(features.shape, np.int32)
+    for cloud in range(len(features)):
+        for i in range(features.shape[1]):
+            best, owners = maxima[cloud, i], winners[cloud, i]
             for j in neighbors[cloud, i]:
                 row, neighbor = features[cloud, j], np.int32(j)
-                for at in range(channels):
-                    winners[at] = neighbor if row[at] > best[at] else winners[at]
+                for at in range(len(row)):
+                    owners[at] = neighbor if row[at] > best[at] else owners[at]
                     best[at] = max(best[at], row[at])
-            for at in range(channels):
-                places[cloud, i, at] = (cloud * count + winners[at]) * channels + at
-    return places
+    return maxima, winners

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,9 +33,11 @@ def head(features: int, hidden: int, num_classes: int) -> nn.Sequential:
 
 
 def max_pool(features: Tensor) -> Tensor:
-    """The maximum over the rows of (...,M,channels). Its backward pass is several times faster than that of `amax`."""
+    """The maximum over the rows of (...,M,channels). On the CPU, `amax` is several times slower to differentiate."""
+    if not features.is_cpu:
+        return features.amax(-2)
     maps = features.flatten(0, -3)[:, :, None].permute(0, 3, 1, 2)
-    return nn.functional.adaptive_max_pool2d(maps, 1).view(*features.shape[:-2], -1)
+    return nn.functional.adaptive_max_pool2d(maps, 1).view(*features.shape[:-2], features.shape[-1])
 
 
 def coordinates(points: Tensor, at_least: int = 1) -> Tensor:
@@ -66,13 +69,24 @@ def feature_neighbors(features: Tensor, k: int) -> Tensor:
     return torch.cat(found)
 
 
+class _NeighborMax(torch.autograd.Function):
+    """It never holds the k copies of the features that a gather would make."""
+
+    @staticmethod
+    def forward(context: Any, features: Tensor, neighbors: Tensor) -> Tensor:
+        from pcrobust.models._kernels import strongest
+
+        maxima, context.winners = map(torch.from_numpy, strongest(to_host(features), neighbors.numpy()))
+        return maxima.to(features.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return torch.zeros_like(gradient).scatter_add(1, context.winners.long(), gradient), None
+
+
 def neighbor_max(features: Tensor, neighbors: Tensor) -> Tensor:
     """The maximum (B,N,C) over each point's neighbours (B,N,k)."""
-    if not features.is_cpu:
-        return max_pool(take(features, neighbors))
-    from pcrobust.models._kernels import strongest
-
-    return features.take(torch.from_numpy(strongest(to_host(features), neighbors.numpy())))
+    return _NeighborMax.apply(features, neighbors) if features.is_cpu else max_pool(take(features, neighbors))
 
 
 class EdgeConv(nn.Module):
