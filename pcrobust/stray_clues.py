@@ -14,8 +14,7 @@ def find_clues(surface: Surface) -> np.ndarray:
     reach, near = distances[:, -1], distances[:, 5]
     height, parallel, mutual, listed = agreement(xyz, surface.neighbors, small.centres, small.normals)
     offset, radii = xyz - wide.centres, np.linalg.norm(xyz - xyz.mean(0), axis=1)
-    radius, own = np.median(radii), np.arange(len(xyz))[:, None]
-    short_steps = np.where(distances < 1.2 * surface.spacing, surface.neighbors, own)
+    radius = np.median(radii)
     clues = [
         # Isolation.
         *np.log(distances.T[[0, 1, 3, 7, 15]] / surface.spacing + 0.05),
@@ -35,8 +34,8 @@ def find_clues(surface: Surface) -> np.ndarray:
         4 * parallel - 3,
         2 * np.abs((wide.normals * small.normals).sum(1)) - 1,
         # Whether it hangs together with the rest.
-        _log_share(components(surface.neighbors, 8)),
-        _log_share(components(short_steps, NEIGHBORS)) / 2,
+        np.log(_shares(components(surface.neighbors, 8))),
+        np.log(part_shares(surface, surface.spacing)) / 2,
         np.log(radii / radius + 0.2) * 2,
         np.log(radii / np.quantile(radii, 0.9) + 0.2) * 2,
         # How finely the object is sampled.
@@ -46,5 +45,11 @@ def find_clues(surface: Surface) -> np.ndarray:
     return np.stack(clues, 1, dtype=np.float32).clip(-5, 5)
 
 
-def _log_share(labels: np.ndarray) -> np.ndarray:
-    return np.log(np.bincount(labels)[labels] / len(labels))
+def part_shares(surface: Surface, spacing: float) -> np.ndarray:
+    """For each point, the share of the cloud that it reaches in steps of about `spacing`."""
+    steps = np.where(surface.distances < 1.2 * spacing, surface.neighbors, np.arange(len(surface))[:, None])
+    return _shares(components(steps, NEIGHBORS))
+
+
+def _shares(labels: np.ndarray) -> np.ndarray:
+    return np.bincount(labels)[labels] / len(labels)

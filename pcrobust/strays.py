@@ -8,15 +8,16 @@ import numpy as np
 
 from pcrobust._checks import Points, as_batch, check_real
 from pcrobust.graph import components
-from pcrobust.stray_clues import find_clues
+from pcrobust.stray_clues import find_clues, part_shares
 from pcrobust.surface import Surface, once_a_surface, select
 
 WEIGHTS = Path(__file__).with_name("stray_scorer.safetensors")  # written by benchmarks/fit_strays.py
 EVEN_ODDS = 8.0  # the score of a point that is as likely a stray as not
 CONTAMINATION = 10.2  # the worst scores of 99 clean clouds in 100 stay below this
 LARGEST_CLUSTER = 0.14  # of the cloud; a larger part belongs to the object
-_POSSIBLE, _DOUBTFUL, _CERTAIN = 6.5, 7.3, 10.0
+_CONCEIVABLE, _POSSIBLE, _DOUBTFUL, _CERTAIN = 3.0, 6.5, 7.3, 10.0
 _REMOTE = 8  # times its neighbours' own spacing
+_LARGEST_CRUMB = 0.03
 _LINKS = 8
 
 
@@ -54,9 +55,13 @@ def find_strays(surface: Surface, evidence: float = CONTAMINATION, doubtful: boo
     """Nothing, unless some points are beyond doubt. Then the doubtful ones go too, but never half of the cloud."""
     if not surface.usable or contamination(scores := stray_scores(surface)) <= evidence:
         return np.zeros(len(surface), bool)
-    if doubtful:
-        return scores > max(_DOUBTFUL, np.median(scores))
-    return (scores > _CERTAIN) & (surface.spacings > 2 * surface.spacing)  # whatever is dense may be a real part
+    if not doubtful:
+        return (scores > _CERTAIN) & (surface.spacings > 2 * surface.spacing)  # whatever is dense may be a real part
+    # An attacker can make small groups look like foliage. Among strays, a loose one gets no benefit of the doubt.
+    median = np.median(scores)
+    spacing = float(np.median(surface.spacings[scores <= max(_DOUBTFUL, median)]))
+    loose = part_shares(surface, spacing) <= _LARGEST_CRUMB
+    return scores > np.maximum(np.where(loose, _CONCEIVABLE, _DOUBTFUL), median)
 
 
 def may_be_strays(surface: Surface, points: np.ndarray) -> bool:

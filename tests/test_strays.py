@@ -61,7 +61,7 @@ def test_strays_go_and_clean_clouds_stay(shapes):
     assert pcrobust.stray_select(points).all(1).float().mean() > 0.95
     dirty = pcrobust.corrupt(points, "add_global", 5, seed=0)
     keep = pcrobust.stray_select(dirty)
-    assert keep[gap(dirty, points) > 0.2].float().mean() < 0.01 and keep[:, :1024].float().mean() > 0.99
+    assert keep[gap(dirty, points) > 0.2].float().mean() < 0.01 and keep[:, :1024].float().mean() > 0.97
 
 
 @pytest.mark.parametrize("size", [1024, 12_000])
