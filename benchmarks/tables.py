@@ -58,6 +58,7 @@ def with_interval(estimate):
 def comparison(suite):
     yield [
         "Model",
+        "Clouds",
         "Clean accuracy: plain / defended",
         "Corrupted error: plain",
         "Best peer",
@@ -72,6 +73,7 @@ def comparison(suite):
         ratios.append((ours.error("auto") - floor) / (peer_error.value - floor))
         yield [
             name,
+            f"{ours.clouds:,}",
             f"{percent(clean[name].accuracy('plain'))} / {percent(clean[name].accuracy('auto'))}",
             percent(ours.error("plain")),
             f"{with_interval(peer_error)} ({peer})",
@@ -79,7 +81,7 @@ def comparison(suite):
             change(ours.difference("auto", "plain")),
             f"{ratios[-1]:.2f}",
         ]
-    yield ["Mean", "", "", "", "", "", f"{np.mean(ratios):.2f}"]
+    yield ["Mean", "", "", "", "", "", "", f"{np.mean(ratios):.2f}"]
 
 
 def methods():
