@@ -54,8 +54,8 @@ def backbone(name: str, weights: PathLike | None = None, *, groups: int | None =
     surplus = [key for key in state if key not in wanted and key.startswith(("blocks.", "bridge.", "encoder."))]
     if missing or misfits or surplus:
         problems = {"missing": missing, "of another shape": misfits, "unexpected": surplus}
-        found = "; ".join(f"{what}: {len(keys)}, such as {keys[0]}" for what, keys in problems.items() if keys)
-        raise ValueError(f"{weights} is not a {name} checkpoint (keys {found}). Check the name against the file")
+        found = "; ".join(f"{len(keys)} {what}, such as {keys[0]}" for what, keys in problems.items() if keys)
+        raise ValueError(f"{weights} is not a {name} checkpoint. Its keys: {found}. Check the name against the file")
     model.load_state_dict({key: state[key] for key in wanted})
     return model
 
