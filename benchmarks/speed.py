@@ -4,6 +4,7 @@ The peers are not dependencies: pip install pykdtree fpsample open3d pygsp
 """
 
 import gc
+import itertools
 import json
 import logging
 import statistics
@@ -131,7 +132,7 @@ def defenses(data):
 
 
 def corruptions(data):
-    generator = np.random.default_rng(0)
+    generator, seeds = np.random.default_rng(0), itertools.count()  # the work depends on what is drawn
     for batch, count in ((1, 1024), (256, 1024), (1, 10**5)):
         points = real_clouds(data, batch, count)
         for name in pcrobust.SUITES["modelnet-c"]:
@@ -139,12 +140,13 @@ def corruptions(data):
             compare(
                 f"corrupt, {name}",
                 f"{batch} × {count:,}",
-                lambda p=points, n=name: pcrobust.corrupt(p, n, 3, seed=0),
+                lambda p=points, n=name: pcrobust.corrupt(p, n, 3, seed=next(seeds)),
                 {"NumPy": peer},
             )
 
 
 SCALING = """
+import itertools
 import json, sys, time, numpy, pcrobust
 cloud, function, times = numpy.load(sys.argv[1]), eval("lambda p: pcrobust." + sys.argv[2]), []
 for count in (2000, 10**5, 10**5, 10**6, 10**6):

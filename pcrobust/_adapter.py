@@ -50,8 +50,9 @@ def repeatable(seed: int = 0) -> Iterator[None]:
 def in_mode(modules: Sequence[nn.Module], training: bool) -> Iterator[None]:
     modes = [(part, part.training) for module in modules for part in module.modules() if hasattr(part, "training")]
     try:
-        for module in modules if training or any(mode for _, mode in modes) else ():
-            module.train(training)
+        if training or any(mode for _, mode in modes):
+            for module in modules:
+                module.train(training)
         yield
     finally:
         # Through `train`, since a model may act on it, and then flag by flag for parts that had their own mode.

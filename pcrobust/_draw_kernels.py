@@ -15,70 +15,121 @@ def _mix(value: np.uint64) -> np.uint64:
 
 
 @kernel
-def hash_points(xyz: ndarray, salts: ndarray) -> tuple[ndarray, ndarray]:
-    """A key for each cloud (B,1), and for each point (B,N). Neither depends on the order of the points."""
-    clouds, points = np.zeros((len(xyz), 1), np.uint64), np.empty(xyz.shape[:2], np.uint64)
-    for cloud in range(len(xyz)):
-        flat, total = xyz[cloud].ravel(), _mix(salts[cloud] + np.uint64(1))
-        for point in range(xyz.shape[1]):
-            key = np.uint64(1)
-            for axis in range(3):
-                key = _mix(key + np.float64(flat[3 * point + axis]).view(np.uint64))
-            points[cloud, point] = key
-            total += key
-        clouds[cloud] = _mix(total)
-        points[cloud] ^= _mix(total)
-    return clouds, points
+def _hash_point(flat: ndarray, point: int) -> np.uint64:
+    key = np.uint64(1)
+    for axis in range(3):
+        key = _mix(key + np.float64(flat[3 * point + axis]).view(np.uint64))
+    return key
 
 
 @kernel
-def uniforms(keys: ndarray, first: int, count: int) -> ndarray:
-    """Numbers `first` to `first + count` of each key's stream, strictly between 0 and 1: (count, keys)."""
-    values = np.empty((count, len(keys)), np.float32)
-    for row in range(count):
-        offset = np.uint64(first + row + 1) * np.uint64(0x9E3779B97F4A7C15)
-        for column in range(len(keys)):
-            bits = np.int32(_mix(keys[column] + offset) >> np.uint64(41))
-            values[row, column] = (np.float32(bits) + np.float32(0.5)) * np.float32(2.0**-23)
+def cloud_keys(xyz: ndarray, salts: ndarray) -> ndarray:
+    """A key for each cloud (B,), which does not depend on the order of its points."""
+    keys = np.empty(len(xyz), np.uint64)
+    for cloud in range(len(xyz)):
+        flat, total = xyz[cloud].ravel(), _mix(salts[cloud] + np.uint64(1))
+        for point in range(xyz.shape[1]):
+            total += _hash_point(flat, point)
+        keys[cloud] = _mix(total)
+    return keys
+
+
+@kernel
+def point_keys(xyz: ndarray, clouds: ndarray) -> ndarray:
+    """A key for each point (B,N), from its coordinates and its cloud's key."""
+    keys = np.empty(xyz.shape[:2], np.uint64)
+    for cloud in range(len(xyz)):
+        flat, key = xyz[cloud].ravel(), clouds[cloud]
+        for point in range(xyz.shape[1]):
+            keys[cloud, point] = _hash_point(flat, point) ^ key
+    return keys
+
+
+@kernel
+def _uniform(key: np.uint64, index: int) -> np.float32:
+    """Number `index` of a key's stream, strictly between 0 and 1."""
+    bits = np.int32(_mix(key + np.uint64(index + 1) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(41))
+    return (np.float32(bits) + np.float32(0.5)) * np.float32(2.0**-23)
+
+
+@kernel
+def uniforms(keys: ndarray, first: int, count: int, low: float, high: float) -> ndarray:
+    """`count` numbers of each key's stream, from number `first` on: (keys, count)."""
+    values, start, width = np.empty((len(keys), count), np.float32), np.float32(low), np.float32(high - low)
+    if count > len(keys):  # the inner loop is the long one, since only that is vectorised
+        for row in range(len(keys)):
+            for column in range(count):
+                values[row, column] = _uniform(keys[row], first + column) * width + start
+    else:
+        for column in range(count):
+            for row in range(len(keys)):
+                values[row, column] = _uniform(keys[row], first + column) * width + start
     return values
 
 
 @kernel
-def _lowest(values: ndarray, among: ndarray, count: int) -> None:
-    """Quickselect: reorder `among` so that its first `count` indices have the lowest `values`."""
-    start, stop = 0, len(among)
-    while start < count < stop:
-        middle, last, front = (start + stop) // 2, stop - 1, start
-        among[middle], among[last] = among[last], among[middle]
-        pivot = values[among[last]]
-        for i in range(start, last):
-            index = among[i]
-            among[i], among[front] = among[front], index
-            front += (values[index] < pivot) | ((values[index] == pivot) & (i % 2 == 0))  # ties go to both sides
-        among[front], among[last] = among[last], among[front]
-        start, stop = (front + 1, stop) if front < count else (start, front)
+def lots(keys: ndarray, first: int) -> ndarray:
+    """Two numbers of each stream of `keys` (B,N), joined into one of twice the precision."""
+    values = np.empty(keys.shape)
+    for cloud in range(len(keys)):
+        for point in range(keys.shape[1]):
+            key = keys[cloud, point]
+            values[cloud, point] = np.float64(_uniform(key, first)) + _uniform(key, first + 1) * 2.0**-23
+    return values
 
 
 @kernel
-def carve(xyz: ndarray, lots: ndarray, sizes: ndarray, share: float) -> ndarray:
-    """For each size in turn, remove `share` of that many points around a random one. `lots` (2,B,N) are the draws."""
+def _nth(values: ndarray, rank: int) -> float:
+    """Quickselect without branches: the value at `rank` in ascending order."""
+    held, state = values.copy(), 1
+    while True:
+        state = state * 48271 % 2147483647  # scattered pivots, since scans come sorted
+        pivot, below, up_to, left = held[state % len(held)], 0, 0, np.uint64(0)
+        for i in range(len(held)):
+            below, up_to = below + (held[i] < pivot), up_to + (held[i] <= pivot)
+        if below <= rank < up_to:
+            return pivot
+        side, rank = (-1.0, rank) if rank < below else (1.0, rank - up_to)
+        for i in range(len(held)):
+            value = held[left] = held[i]
+            left += np.uint64(side * value > side * pivot)
+        held = held[:left]
+
+
+@kernel
+def lowest(values: ndarray, count: int) -> ndarray:
+    """The mask of exactly `count` lowest `values`."""
+    limit = _nth(values, count - 1) if count else -np.inf
+    mask = values <= limit
+    extra, i = np.count_nonzero(mask) - count, 0
+    while extra:  # ties, which only exact duplicates have
+        if values[i] == limit:
+            mask[i], extra = False, extra - 1
+        i += 1
+    return mask
+
+
+@kernel
+def carve(xyz: ndarray, first: ndarray, second: ndarray, sizes: ndarray, share: float) -> ndarray:
+    """For each size in turn, remove `share` of that many points around a random one. `first` and `second` are lots."""
     keep, squared = np.ones(xyz.shape[:2], np.bool_), np.empty(xyz.shape[1])
     for cloud in range(len(xyz)):
-        points, first, second, alive = xyz[cloud], lots[0, cloud], lots[1, cloud], np.arange(xyz.shape[1])
+        flat, kept, seeds, ties, left = xyz[cloud].ravel(), keep[cloud], first[cloud], second[cloud], xyz.shape[1]
         for size in sizes[cloud]:
-            size = min(size, len(alive) - 1)
+            size = min(size, left - 1)
             if size == 0:
                 continue
-            centre = alive[0]
-            for i in alive:
-                centre = i if first[i] < first[centre] else centre
-            x, y, z = points[centre, 0], points[centre, 1], points[centre, 2]
-            for j in range(len(points)):  # the small factor settles ties by lot, not by index
-                squared[j] = (points[j, 0] - x) ** 2 + (points[j, 1] - y) ** 2 + (points[j, 2] - z) ** 2
-                squared[j] *= 1 + 1e-9 * second[j]
-            removed = round(size * share)
-            _lowest(squared, alive, size)
-            _lowest(second, alive[:size], removed)
-            keep[cloud][alive[:removed]] = False
-            alive = alive[removed:]
+            centre, best = 0, np.inf
+            for i in range(len(kept)):
+                if seeds[i] < best and kept[i]:
+                    centre, best = i, seeds[i]
+            x, y, z = xyz[cloud, centre]
+            for i in range(len(kept)):  # the small factor settles ties by lot, not by index
+                gap = (flat[3 * i] - x) ** 2 + (flat[3 * i + 1] - y) ** 2 + (flat[3 * i + 2] - z) ** 2
+                squared[i] = gap * (1 + 1e-9 * ties[i]) if kept[i] else np.inf
+            hole, removed = lowest(squared, size), round(size * share)
+            if removed < size:
+                hole = lowest(np.where(hole, ties, np.inf), removed)
+            kept &= ~hole
+            left -= removed
     return keep

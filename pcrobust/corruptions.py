@@ -46,5 +46,5 @@ def corrupt(points: Points, name: str, severity: int, *, seed: int | None = None
             raise ValueError(
                 f"mesh only serves 'occlusion' and 'lidar', and must be {len(clouds)} Trimesh, one a cloud"
             )
-    corrupted = _CORRUPTIONS[name](clouds, severity, Draws(clouds[..., :3], seed), *extra)
+    corrupted = _CORRUPTIONS[name](clouds, severity, Draws(clouds, seed), *extra)
     return batch.restore(corrupted.to(batch.points).contiguous())

@@ -5,6 +5,7 @@ points or on its batch mates, and yet differs from cloud to cloud.
 """
 
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -15,25 +16,30 @@ from pcrobust._random import resolve_seed
 
 
 class Draws:
-    """For one (B,N,3) batch on the CPU. With `each`, a draw is (B,N,...); otherwise it is (B,...)."""
+    """For one (B,N,C) batch on the CPU. With `each`, a draw is (B,N,...); otherwise it is (B,...)."""
 
-    def __init__(self, xyz: Tensor, seed: int | None) -> None:
+    def __init__(self, points: Tensor, seed: int | None) -> None:
         from pcrobust import _draw_kernels
 
-        self._kernels, self._xyz, self._used = _draw_kernels, np.ascontiguousarray(to_host(xyz)), 0
-        salts = np.full(len(xyz), resolve_seed(seed), np.uint64)
+        self._kernels, self._xyz, self._used = _draw_kernels, np.ascontiguousarray(to_host(points)[..., :3]), 0
+        salts = np.array([resolve_seed(seed)] * len(self._xyz), np.uint64)
         if seed is None:  # copies of one cloud then differ too
-            salts += np.arange(len(xyz), dtype=np.uint64)
-        self._clouds, self._points = _draw_kernels.hash_points(self._xyz, salts)
+            salts += np.arange(len(salts), dtype=np.uint64)
+        self._clouds = _draw_kernels.cloud_keys(self._xyz, salts)
 
-    def _next(self, shape: tuple[int, ...], each: bool) -> np.ndarray:
-        keys, count = self._points if each else self._clouds[:, 0], math.prod(shape)
-        values = self._kernels.uniforms(keys.ravel(), self._used, count)
+    @cached_property
+    def _points(self) -> np.ndarray:
+        return self._kernels.point_keys(self._xyz, self._clouds)
+
+    def _advance(self, count: int) -> int:
+        """The place in every stream of the next `count` numbers."""
         self._used += count
-        return values.T.reshape(*keys.shape, *shape)
+        return self._used - count
 
     def uniform(self, low: float, high: float, *shape: int, each: bool = False) -> Tensor:
-        return torch.from_numpy(self._next(shape, each) * (high - low) + low)
+        keys, count = self._points if each else self._clouds, math.prod(shape)
+        values = self._kernels.uniforms(keys.ravel(), self._advance(count), count, float(low), float(high))
+        return torch.from_numpy(values.reshape(*keys.shape, *shape))
 
     def signs(self, *shape: int, each: bool = False) -> Tensor:
         return torch.where(self.uniform(0, 1, *shape, each=each) < 0.5, -1.0, 1.0)
@@ -44,25 +50,22 @@ class Draws:
     def integers(self, limits: Tensor | int, *shape: int) -> Tensor:
         return (self.uniform(0, 1, *shape).double() * limits).long()
 
-    def lots(self) -> Tensor:
+    def lots(self) -> np.ndarray:
         """A number (B,N) for each point, of which no two distinct points share one in practice."""
-        coarse, fine = np.moveaxis(self._next((2,), True), -1, 0)
-        return torch.from_numpy(np.add(coarse, fine * np.float32(2.0**-23), dtype=np.float64))
+        return self._kernels.lots(self._points, self._advance(2))
 
     def choose(self, count: int) -> Tensor:
         """The indices (B,count) of distinct points."""
-        return self.lots().topk(count).indices
+        return torch.from_numpy(self.lots()).topk(count).indices
 
     def subset(self, count: int) -> Tensor:
         """The mask (B,N) of `count` distinct points."""
-        mask = np.zeros(self._points.shape, bool)
-        np.put_along_axis(mask, np.argpartition(self.lots().numpy(), count - 1)[:, :count], True, 1)
-        return torch.from_numpy(mask)
+        return torch.from_numpy(np.array([self._kernels.lowest(lots, count) for lots in self.lots()]))
 
     def holes(self, sizes: Tensor, share: float = 1.0) -> Tensor:
         """The keep mask (B,N) after removing, for each of `sizes` (B,holes), that many points around a random one."""
-        lots = np.stack([self.lots().numpy(), self.lots().numpy()])
-        return torch.from_numpy(self._kernels.carve(self._xyz, lots, sizes.contiguous().numpy(), share))
+        keep = self._kernels.carve(self._xyz, self.lots(), self.lots(), sizes.contiguous().numpy(), share)
+        return torch.from_numpy(keep)
 
 
 def scaled_count(count: int, points: Tensor) -> int:

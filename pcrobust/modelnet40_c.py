@@ -57,7 +57,8 @@ def density_inc(points: Tensor, severity: int, draws: Draws) -> Tensor:
     others = draws.holes(torch.full((len(points), severity), round(100 * size / 1024)))
     dense = kept(points, ~others) if not others.all() else points[:, :0]
     pool = max(1, (count - dense.shape[1]) * count // (2 * size))
-    sparse = (draws.lots() + others).topk(pool).indices.gather(1, draws.integers(pool, size - dense.shape[1]))
+    candidates = (torch.from_numpy(draws.lots()) + others).topk(pool).indices
+    sparse = candidates.gather(1, draws.integers(pool, size - dense.shape[1]))
     return torch.cat([dense, take(points, sparse)], 1)
 
 

@@ -30,11 +30,11 @@ def farthest(xyz: Tensor, count: int) -> Tensor:
     """`farthest_point_sample` for a batch that is already checked."""
     if xyz.device.type != "cpu":
         return _farthest_on_device(widen(xyz.detach()), count)
-    from pcrobust import _kdtree
+    from pcrobust import _sampling_kernels
 
-    clouds, chosen = np.ascontiguousarray(to_host(xyz), np.float64), np.empty((len(xyz), count), np.int64)
-    work = xyz[..., 0].numel() * count // 256
-    parallel_map(lambda cloud: _kdtree.farthest(clouds[cloud], chosen[cloud]), range(len(xyz)), work)
+    clouds, chosen = np.ascontiguousarray(to_host(xyz)), np.empty((len(xyz), count), np.int64)
+    work = len(xyz) * xyz.shape[1] * count // 256
+    parallel_map(lambda cloud: _sampling_kernels.farthest(clouds[cloud], chosen[cloud]), range(len(xyz)), work)
     return torch.from_numpy(chosen)
 
 

@@ -3,7 +3,9 @@
 import numpy as np
 
 from pcrobust.graph import components
-from pcrobust.surface import NEIGHBORS, Surface
+from pcrobust.surface import NEIGHBORS, Surface, once_a_surface
+
+_LINKS = 8
 
 
 def find_clues(surface: Surface) -> np.ndarray:
@@ -34,7 +36,7 @@ def find_clues(surface: Surface) -> np.ndarray:
         4 * parallel - 3,
         2 * np.abs((wide.normals * small.normals).sum(1)) - 1,
         # Whether it hangs together with the rest.
-        np.log(_shares(components(surface.neighbors, 8))),
+        np.log(_shares(find_components(surface))),
         np.log(part_shares(surface, surface.spacing)) / 2,
         np.log(radii / radius + 0.2) * 2,
         np.log(radii / np.quantile(radii, 0.9) + 0.2) * 2,
@@ -43,6 +45,12 @@ def find_clues(surface: Surface) -> np.ndarray:
         np.full(len(xyz), np.clip(np.log(len(xyz) / 1024), -2, 1.5)),
     ]
     return np.stack(clues, 1, dtype=np.float32).clip(-5, 5)
+
+
+@once_a_surface
+def find_components(surface: Surface) -> np.ndarray:
+    """Each point's label in the graph of its nearest few neighbours, however far away they are."""
+    return components(surface.neighbors, _LINKS)
 
 
 def part_shares(surface: Surface, spacing: float) -> np.ndarray:

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from pcrobust._checks import Points, as_batch, check_real
-from pcrobust.graph import components
-from pcrobust.stray_clues import find_clues, part_shares
+from pcrobust.stray_clues import find_clues, find_components, part_shares
 from pcrobust.surface import Surface, once_a_surface, select
 
 WEIGHTS = Path(__file__).with_name("stray_scorer.safetensors")  # written by benchmarks/fit_strays.py
@@ -18,7 +17,6 @@ LARGEST_CLUSTER = 0.14  # of the cloud; a larger part belongs to the object
 _CONCEIVABLE, _POSSIBLE, _DOUBTFUL, _CERTAIN = 3.0, 6.5, 7.3, 10.0
 _REMOTE = 8  # times its neighbours' own spacing
 _LARGEST_CRUMB = 0.03
-_LINKS = 8
 
 
 @functools.cache
@@ -74,7 +72,7 @@ def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
     foreign, alike = np.zeros((2, len(surface)), bool)
     if not surface.usable:
         return foreign, alike
-    labels = np.unique(components(surface.neighbors, _LINKS), return_inverse=True)[1]
+    labels = np.unique(find_components(surface), return_inverse=True)[1]
     sizes = np.bincount(labels)
     small = (sizes <= LARGEST_CLUSTER * len(surface))[labels]
     if not 0 < small.mean() <= 2 * LARGEST_CLUSTER:  # an object of many small parts has no main body

@@ -1,6 +1,7 @@
 """Where a trigger may be: segments ranked by attention, and by how unlike the rest of the object they look."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -65,15 +66,16 @@ def find_suspects(surface: Surface, attention: np.ndarray, search: Search, beyon
 
     There are none unless the cloud's strength lies `beyond` the given one.
     """
+    segments = cache(lambda: _members(surface, search))  # most clouds are settled without them
     if search.ranking == "random":
-        scores = np.random.default_rng(len(surface)).normal(size=search.centres) @ _members(surface, search)
+        scores = np.random.default_rng(len(surface)).normal(size=search.centres) @ segments()
     else:
         scores = suspicion(surface, attention) if search.ranking == "suspicion" else attention
     descending = np.sort(scores)[::-1]
     strength = float(descending[: max(1, len(scores) // 32)].mean())
     if strength <= beyond:
         return Suspects([], scores, strength)
-    members = _members(surface, search)
+    members = segments()
     means = np.array([scores[member].mean() for member in members])
     top = members[np.argsort(-means, kind="stable")[: search.suspects]]
     if not search.grow:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import pcrobust
 from pcrobust import CORRUPTIONS, corrupt
+from pcrobust._draw_kernels import lowest
 from pcrobust.draws import Draws
 from pcrobust.ordering import canonical_order, take
 from pcrobust.testing import clouds
@@ -70,6 +71,19 @@ def test_a_hole_is_the_nearest_points_of_one_of_them(points, size):
     removed = ~Draws(points, 0).holes(torch.tensor([[size]]))[0]
     balls = (points[0, removed, None] - points[0]).norm(dim=-1).argsort(1)[:, :size]
     assert removed.sum() == size and removed[balls].all(1).any()
+
+
+@given(st.lists(st.sampled_from([0.0, 1.0, np.inf]) | st.floats(0, 1), min_size=1, max_size=60), st.data())
+def test_selecting_the_lowest_is_sorting(values, data):
+    count = data.draw(st.integers(0, len(values)))
+    assert sorted(np.array(values)[lowest(np.array(values), count)]) == sorted(values)[:count]
+
+
+@given(clouds(min_points=1), st.sampled_from(["scale", "rotate"]))
+def test_the_kernels_move_points_as_torch_does(points, name):
+    differentiable = corrupt(points.clone().requires_grad_(), name, 3, seed=0)
+    assert differentiable.requires_grad
+    torch.testing.assert_close(corrupt(points[..., :3], name, 3, seed=0), differentiable[..., :3])
 
 
 def test_normals_stay_normal():

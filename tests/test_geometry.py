@@ -108,6 +108,17 @@ def test_farthest_points(points, count):
     assert sampling._farthest_on_device(points, count).tolist() == expected
 
 
+@pytest.mark.parametrize("layout", ["random", "sorted", "with a remote point", "mostly one point"])
+def test_farthest_points_over_many_buckets(layout):
+    cloud = torch.rand(6000, 3, dtype=torch.float64)
+    if layout == "sorted":
+        cloud = cloud[cloud[:, 0].argsort()]
+    cloud[0] += 1e4 * (layout == "with a remote point")
+    if layout == "mostly one point":
+        cloud[500:] = cloud[500].clone()
+    assert torch.equal(cloud[pcrobust.farthest_point_sample(cloud, 60)], cloud[naive_farthest(cloud, 60)])
+
+
 def test_farthest_points_with_ties_and_duplicates():
     order = torch.randperm(len(GRID))
     assert torch.equal(order[pcrobust.farthest_point_sample(GRID[order], 99)], pcrobust.farthest_point_sample(GRID, 99))

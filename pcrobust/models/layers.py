@@ -55,14 +55,14 @@ def group(xyz: Tensor, count: int, size: int) -> tuple[Tensor, Tensor]:
 
 def feature_neighbors(features: Tensor, k: int) -> Tensor:
     """The indices (B,N,k) of the nearest rows in feature space, each row among its own."""
-    from pcrobust.models._kernels import lowest
-
     clouds = max(1, (2**27 if features.is_cuda else 2**20) // features.shape[1] ** 2)  # at a time
     found = []
     with torch.autocast(features.device.type, enabled=False):
         for part in features.detach().float().split(clouds):
             ranking = torch.baddbmm(part.square().sum(-1)[:, None], part, part.mT, alpha=-2)
             if ranking.is_cpu:
+                from pcrobust.models._kernels import lowest
+
                 found.append(torch.from_numpy(lowest(ranking.flatten(0, 1).numpy(), k)).view(len(part), -1, k))
             else:
                 found.append(ranking.topk(k, largest=False, sorted=False).indices)
