@@ -75,11 +75,11 @@ def as_batch(points: Any, name: str = "points") -> Batch:
         raise ValueError(f"{name} has {count:,} points in a cloud, and the limit is {MAX_POINTS:,}; subsample it")
     batch = tensor if tensor.is_floating_point() else tensor.double()
     batch = batch[None] if tensor.ndim == 2 else batch
-    _check_finite(batch if channels == 3 else batch[..., :3], name)
+    check_finite(batch if channels == 3 else batch[..., :3], name)
     return Batch(batch, tensor.ndim == 2, isinstance(points, np.ndarray))
 
 
-def _check_finite(xyz: Tensor, name: str) -> None:
+def check_finite(xyz: Tensor, name: str) -> None:
     # NumPy on the CPU, because torch would wake its threads, which then spin on the cores that our kernels need.
     values: Any = to_host(xyz) if xyz.is_cpu else xyz.detach()
     if not (float(values.max()) <= MAX_COORDINATE and float(values.min()) >= -MAX_COORDINATE):

@@ -123,7 +123,7 @@ def carve(xyz: ndarray, first: ndarray, second: ndarray, sizes: ndarray, share: 
             for i in range(len(kept)):
                 if seeds[i] < best and kept[i]:
                     centre, best = i, seeds[i]
-            x, y, z = xyz[cloud, centre]
+            x, y, z = xyz[cloud, centre].astype(np.float64)
             for i in range(len(kept)):  # the small factor settles ties by lot, not by index
                 gap = (flat[3 * i] - x) ** 2 + (flat[3 * i + 1] - y) ** 2 + (flat[3 * i + 2] - z) ** 2
                 squared[i] = gap * (1 + 1e-9 * ties[i]) if kept[i] else np.inf

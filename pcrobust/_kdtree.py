@@ -56,7 +56,8 @@ def _sort_leaf(rows: ndarray, columns: ndarray) -> None:
     held = columns.T
     for lane in range(LANES):
         for column in range(4):
-            held[lane, column] = rows[lane, column] if lane < len(rows) else np.inf
+            value = rows[lane, column] if lane < len(rows) else np.inf
+            held[lane, column] = np.inf if np.isnan(value) else value  # NaN has no rank, and would cost a row
     for i in range(len(rows)):
         rank = 0
         for lane in range(LANES):

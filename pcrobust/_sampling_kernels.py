@@ -52,6 +52,16 @@ def _buckets(points: ndarray, levels: int) -> tuple[ndarray, ndarray, ndarray]:
 
 
 @kernel
+def _mean(values: ndarray, bounds: ndarray) -> float:
+    """Summed as integers, so that not even its rounding follows the order. `bounds` are the buckets' lows and highs."""
+    low, high, total = bounds[:, 0].min(), bounds[:, 1].max(), 0
+    step = (high - low) * 2.0**-37 if high > low else 1.0
+    for i in range(len(values)):
+        total += int((values[i] - low) / step + 0.5)
+    return low + step * (total / len(values))
+
+
+@kernel
 def _shrink(x: ndarray, y: ndarray, z: ndarray, gaps: ndarray, px: float, py: float, pz: float) -> int:
     """Lower each point's squared distance to the sample, kept as integer bits, and return the largest."""
     largest = -1
@@ -68,7 +78,7 @@ def farthest(points: ndarray, chosen: ndarray) -> None:
     columns, starts, boxes = _buckets(points, int(np.log2(max(worthwhile, 1))))
     x, y, z = columns[0], columns[1], columns[2]
     gaps, largest = np.full(len(points), FAR), np.full(len(boxes), FAR)
-    px, py, pz = x.mean(), y.mean(), z.mean()
+    px, py, pz = _mean(x, boxes[:, 0::3]), _mean(y, boxes[:, 1::3]), _mean(z, boxes[:, 2::3])
     for step in range(len(chosen)):
         top, winner = -1, -1
         for bucket in range(len(boxes)):

@@ -57,7 +57,8 @@ def pointwolf(points: Tensor) -> Tensor:
 
 def rsmix(points: Tensor) -> Mixture:
     """RSMix (Lee et al. 2021): replace a ball of each cloud, at most half of it, by a ball from a partner."""
-    points = as_batch(points).points
+    given = as_batch(points)
+    points = given.points
     batch, count = points.shape[:2]
     radius, partners = float(torch.rand(())), torch.randperm(batch, device=points.device)
 
@@ -72,13 +73,14 @@ def rsmix(points: Tensor) -> Mixture:
     inserted = take(points[partners], other_order.gather(1, places % offered))
     inserted = with_xyz(inserted, inserted[..., :3] - source + hole)
     mixed = torch.where((places < removed)[..., None], inserted, take(points, own_order))
-    return Mixture(mixed, partners, removed[:, 0] / count)
+    return Mixture(*map(given.restore, (mixed, partners, removed[:, 0] / count)))
 
 
 def wolfmix(points: Tensor) -> Mixture:
     """WOLFMix (Ren et al. 2022): PointWOLF and the standard scale and shift, then RSMix on half of the batches."""
-    points = scale_and_shift(pointwolf(as_batch(points).points))
-    return rsmix(points) if torch.rand(()) < 0.5 else unmixed(points)
+    given = as_batch(points)
+    points = scale_and_shift(pointwolf(given.points))
+    return Mixture(*map(given.restore, rsmix(points) if torch.rand(()) < 0.5 else unmixed(points)))
 
 
 def unmixed(points: Tensor) -> Mixture:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from pcrobust._checks import widen
 from pcrobust.neighbors import nearest
@@ -28,7 +29,7 @@ def product(vectors: Tensor, matrices: Tensor) -> Tensor:
 def _suits_kernel(points: Tensor) -> bool:
     """Whether this is a batch of bare coordinates on the CPU, for which no gradient is wanted."""
     plain = points.is_cpu and points.dtype in (torch.float32, torch.float64) and not points.requires_grad
-    return plain and points.ndim == 3 and points.shape[2] == 3
+    return plain and points.ndim == 3 and points.shape[2] == 3 and unpack_dual(points).tangent is None
 
 
 def transform(points: Tensor, matrices: Tensor) -> Tensor:

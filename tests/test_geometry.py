@@ -119,6 +119,12 @@ def test_farthest_points_over_many_buckets(layout):
     assert torch.equal(cloud[pcrobust.farthest_point_sample(cloud, 60)], cloud[naive_farthest(cloud, 60)])
 
 
+def test_rounding_of_the_centroid_does_not_pick_the_start():
+    grid = torch.cartesian_prod(*[torch.arange(12, dtype=torch.float64) * 0.1] * 3)
+    shuffled = torch.stack([grid[torch.randperm(len(grid))] for _ in range(20)])
+    assert len(pcrobust.ordering.take(shuffled, pcrobust.farthest_point_sample(shuffled, 8)).unique(dim=0)) == 1
+
+
 def test_farthest_points_with_ties_and_duplicates():
     order = torch.randperm(len(GRID))
     assert torch.equal(order[pcrobust.farthest_point_sample(GRID[order], 99)], pcrobust.farthest_point_sample(GRID, 99))

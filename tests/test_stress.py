@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,6 +20,8 @@ MODEL_FREE = {
     "graph_laplacian": lambda p: pcrobust.graph_laplacian(p, 1),
     "farthest_point_sample": lambda p: pcrobust.farthest_point_sample(p, 1),
     "apply_mask": lambda p: pcrobust.apply_mask(p, torch.ones(np.shape(p)[:-1], dtype=torch.bool), size=5),
+    "rsmix": lambda p: pcrobust.rsmix(p).points,
+    "wolfmix": lambda p: pcrobust.wolfmix(p).points,
     "trigger": pcrobust.sphere_trigger(),
     **{f"corrupt {name}": lambda p, name=name: pcrobust.corrupt(p, name, 5) for name in pcrobust.CORRUPTIONS},
     **{
@@ -100,6 +103,35 @@ def test_channels_first_is_refused_without_a_model(name):
         MODEL_FREE[name](BASE.mT)
 
 
+def adapted(**options):
+    return pcrobust.psft(pcrobust.models.PatchTransformer(width=2, depth=1).backbone, 5, **options)
+
+
+GROUPING = {
+    **{name: partial(getattr(pcrobust.models, name), 5, width=4) for name in ("PointNet2", "DGCNN", "PointConv")},
+    "psft": adapted,
+    "psft without selection": partial(adapted, selection=False),
+}
+
+
+@pytest.mark.parametrize("name", GROUPING)
+def test_models_that_search_for_neighbours(name):
+    model = GROUPING[name]().eval()
+    for kind in ("one point", "all equal", "collinear", "planar", "tiny"):
+        assert model(USABLE[kind]).isfinite().all(), kind
+    for kind in ("empty", "no clouds", "NaN", "infinite", "two channels", "four axes"):
+        with pytest.raises(ValueError, match=UNUSABLE[kind][1]):
+            model(UNUSABLE[kind][0])
+
+
+def test_the_tree_loses_no_point_to_nan():
+    from pcrobust import _kdtree
+
+    cloud = np.random.default_rng(0).random((200, 3))
+    cloud[::7, 1] = cloud[::11, 0] = np.nan
+    assert sorted(_kdtree.build(cloud, _kdtree.LANES)[0][:, 3]) == list(range(200))
+
+
 @pytest.mark.parametrize("method", ["auto", "refocus"])
 def test_calls_leak_nothing(method):
     robust, counts = pcrobust.defend(MODEL, method), []
@@ -136,12 +168,27 @@ FALLBACK = """
         warnings.simplefilter("always")
         for _ in range(2):
             found = pcrobust.neighbors._brute_force(points, points, 4, "auto")
-    assert torch.equal(found[..., 1:], expected) and len([w for w in caught if "KeOps" in str(w.message)]) == 1
+    assert torch.equal(found[..., 1:], expected) and sum("KeOps cannot" in str(w.message) for w in caught) == 1
 """
 
 
 def test_without_keops():
     python(FALLBACK.format(break_keops="sys.modules['pykeops'] = None"))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="KeOps")
+def test_with_a_keops_cache_that_another_job_left_empty(tmp_path):
+    cache = "keopscore.config.get_build_folder() + '/LoadKeOps_cpp_class_cache.pkl'"
+    python(FALLBACK.format(break_keops=f"import keopscore; open({cache}, 'w')"), KEOPS_CACHE_FOLDER=str(tmp_path))
+
+
+def test_the_default_defense_needs_no_compiler(tmp_path):
+    code = """
+        import pcrobust
+        robust = pcrobust.defend(pcrobust.models.PointNet(8, width=2))
+        print(pcrobust.evaluate(robust, pcrobust.make_shapes(2, seed=0), severities=[3], progress=False))
+    """
+    assert "add_global" in python(code, PATH=str(tmp_path))
 
 
 def test_without_a_compiler_or_any_writable_cache(tmp_path):

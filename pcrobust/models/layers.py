@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcrobust._checks import to_host
+from pcrobust._checks import check_finite, to_host
 from pcrobust.neighbors import nearest
 from pcrobust.ordering import take
 from pcrobust.sampling import farthest, resize
@@ -42,8 +42,12 @@ def max_pool(features: Tensor) -> Tensor:
 
 def coordinates(points: Tensor, at_least: int = 1) -> Tensor:
     """The xyz of a (B,N,C) batch, with points repeated if there are too few to group."""
-    if points.ndim != 3 or points.shape[-1] < 3 or points.shape[-1] > max(16, points.shape[1]):
-        raise ValueError(f"points must have shape (B, N, C) with xyz first, got {tuple(points.shape)}")
+    if points.ndim != 3 or not points.numel() or not 3 <= points.shape[-1] <= max(16, points.shape[1]):
+        raise ValueError(
+            f"points must have shape (B, N, C) with xyz first, and not be empty, got {tuple(points.shape)}"
+        )
+    if at_least > 1:  # a search for neighbours would hide NaN, where a plain layer passes it on
+        check_finite(points[..., :3], "points")
     return resize(points[..., :3], max(at_least, points.shape[1]))
 
 
