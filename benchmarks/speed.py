@@ -24,21 +24,31 @@ import pcrobust
 ROWS = []
 
 
-def milliseconds(function, budget=0.25):
-    """The median of warm calls."""
-    times = []
-    while len(times) < 3 or (sum(times[1:]) < budget and len(times) < 200):
-        started = time.perf_counter()
+def seconds(function):
+    started = time.perf_counter()
+    function()
+    if common.DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+def milliseconds(functions, budget=1.0, turn=0.05):
+    """The median of each function's warm calls. They take turns, so that a slow spell of the machine hits all."""
+    times, rounds = [[] for _ in functions], 0
+    for function in functions:
         function()
-        if common.DEVICE == "cuda":
-            torch.cuda.synchronize()
-        times.append(time.perf_counter() - started)
-    return round(1e3 * statistics.median(times[1:]), 3)
+    while rounds < 2 or sum(map(sum, times)) < budget:
+        for function, own in zip(functions, times):
+            until = time.perf_counter() + turn
+            while time.perf_counter() < until:
+                own.append(seconds(function))
+        rounds += 1
+    return [round(1e3 * statistics.median(own), 3) for own in times]
 
 
 def compare(what, size, ours, peers):
-    row = {"what": what, "size": size, "ours": milliseconds(ours)}
-    ROWS.append({**row, "peers": {name: milliseconds(peer) for name, peer in peers.items()}})
+    own, *others = milliseconds([ours, *peers.values()])
+    ROWS.append({"what": what, "size": size, "ours": own, "peers": dict(zip(peers, others))})
     print(ROWS[-1], flush=True)
 
 

@@ -74,7 +74,7 @@ def _shrink(x: ndarray, y: ndarray, z: ndarray, gaps: ndarray, px: float, py: fl
 @kernel
 def farthest(points: ndarray, chosen: ndarray) -> None:
     """A new sample only visits the buckets that it can bring closer."""
-    worthwhile = min(len(points) / 256, np.sqrt(len(points)) / 4, len(chosen) / 2)
+    worthwhile = min(len(points) / 256, np.sqrt(len(points)) / 1.5, 4 * len(chosen))
     columns, starts, boxes = _buckets(points, int(np.log2(max(worthwhile, 1))))
     x, y, z = columns[0], columns[1], columns[2]
     gaps, largest = np.full(len(points), FAR), np.full(len(boxes), FAR)

@@ -26,6 +26,16 @@ class Planes(NamedTuple):
     spreads: np.ndarray
 
 
+def _lexical_order(xyz: np.ndarray) -> np.ndarray:
+    """`np.lexsort` by x, y and z, which is several times slower than a plain sort, and so only gets the ties."""
+    order = xyz[:, 0].argsort()
+    same = np.diff(xyz[order, 0]) == 0
+    tied = np.append(same, False) | np.append(False, same)
+    rows = np.sort(order[tied])
+    order[tied] = rows[np.lexsort(xyz[rows].T[::-1])]
+    return order
+
+
 class Surface:
     """The n distinct points of a cloud, in canonical order, so that neither order nor repeats can sway a result.
 
@@ -34,10 +44,10 @@ class Surface:
 
     def __init__(self, cloud: Tensor | np.ndarray) -> None:
         xyz = (to_host(cloud) if isinstance(cloud, Tensor) else cloud)[:, :3].astype(np.float64)
-        order = np.lexsort(xyz.T[::-1])
-        xyz = xyz[order]
+        order = _lexical_order(xyz)
+        xyz = xyz.take(order, 0)
         fresh = np.concatenate([[True], (xyz[1:] != xyz[:-1]).any(1)])
-        self.xyz, self.rows, self.inverse = xyz[fresh], order[fresh], np.empty_like(order)
+        self.xyz, self.rows, self.inverse = xyz.compress(fresh, 0), order[fresh], np.empty_like(order)
         self.inverse[order] = fresh.cumsum() - 1
         self.usable = len(self.xyz) >= FEWEST_POINTS
         self.findings: dict[Callable[..., Any], Any] = {}

@@ -5,6 +5,7 @@ import pytest
 import torch
 import trimesh
 from hypothesis import given
+from hypothesis import strategies as st
 
 import pcrobust
 from pcrobust import strays
@@ -113,3 +114,10 @@ def test_a_detached_cluster_goes_but_a_separate_part_stays(shapes):
     sheet = torch.rand(1024, 3) * torch.tensor([1, 1, 0])
     sheet[sheet[:, 0] > 0.9, 0] += 0.3
     assert pcrobust.attached_select(sheet).all()
+
+
+@given(clouds(min_points=1, max_batch=1), st.integers(0, 3))
+def test_a_surface_holds_the_distinct_points_in_order(points, decimals):
+    cloud = points[0, :, :3].numpy().round(decimals)
+    surface, (xyz, rows) = Surface(cloud), np.unique(cloud, axis=0, return_index=True)
+    assert np.array_equal(surface.rows, rows) and np.array_equal(xyz[surface.inverse], cloud)
