@@ -43,8 +43,8 @@ def dropout_local(points: Tensor, severity: int, draws: Draws) -> Tensor:
 
 def add_global(points: Tensor, severity: int, draws: Draws) -> Tensor:
     count = scaled_count(10 * severity, points)
-    directions, radii = draws.normal(count, 3), draws.uniform(0, 1, count, 1) ** (1 / 3)
-    return append(points, directions * (radii / torch.linalg.vector_norm(directions, dim=-1, keepdim=True)))
+    directions = torch.nn.functional.normalize(draws.normal(count, 3), dim=-1)
+    return append(points, directions * draws.uniform(0, 1, count, 1) ** (1 / 3))
 
 
 def add_local(points: Tensor, severity: int, draws: Draws) -> Tensor:
@@ -52,7 +52,7 @@ def add_local(points: Tensor, severity: int, draws: Draws) -> Tensor:
     members = _clusters(count, draws, most)
     centres = take(points[..., :3], draws.choose(most).gather(1, members))
     added = centres + take(draws.uniform(0.075, 0.125, most, 1), members) * draws.normal(count, 3)
-    return append(points, added / torch.linalg.vector_norm(added, dim=-1, keepdim=True).square().clamp(min=1))
+    return append(points, added / added.square().sum(-1, keepdim=True).clamp(min=1))
 
 
 CORRUPTIONS = {f.__name__: f for f in (scale, jitter, dropout_global, dropout_local, add_global, add_local, rotate)}

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
 
 from pcrobust._checks import widen
 from pcrobust.neighbors import nearest
@@ -26,21 +25,11 @@ def product(vectors: Tensor, matrices: Tensor) -> Tensor:
         return widen(vectors) @ matrices.to(widen(vectors[..., :0]))
 
 
-def _suits_kernel(points: Tensor) -> bool:
-    """Whether this is a batch of bare coordinates on the CPU, for which no gradient is wanted."""
-    plain = points.is_cpu and points.dtype in (torch.float32, torch.float64) and not points.requires_grad
-    return plain and points.ndim == 3 and points.shape[2] == 3 and unpack_dual(points).tangent is None
-
-
 def transform(points: Tensor, matrices: Tensor) -> Tensor:
     """Multiply row vectors (...,N,C) by `matrices` (...,3,3). Normals follow their surface.
 
     Three adjacent channels are normals if they have unit length and a negative value, which no colour has.
     """
-    if _suits_kernel(points) and matrices.shape == (len(points), 3, 3) and not matrices.requires_grad:
-        from pcrobust._transform_kernels import multiply
-
-        return torch.from_numpy(multiply(points.contiguous().numpy(), matrices.to(points).contiguous().numpy()))
     xyz = product(points[..., :3], matrices).to(points.dtype)
     rest, free_from = points[..., 3:], torch.tensor(0)
     for start in range(rest.shape[-1] - 2):
@@ -75,14 +64,10 @@ def append(points: Tensor, xyz: Tensor) -> Tensor:
 
 def to_unit_sphere(points: Tensor) -> Tensor:
     """Centre on the mean, and scale the farthest point to length 1."""
-    if _suits_kernel(points):
-        from pcrobust._transform_kernels import fit_sphere
-
-        return torch.from_numpy(fit_sphere(points.contiguous().numpy()))
     xyz = widen(points[..., :3])
-    xyz = xyz - xyz.mean(-2, keepdim=True)
-    radius = xyz.square().sum(-1, keepdim=True).amax(-2, keepdim=True).sqrt()
-    return with_xyz(points, xyz / torch.where(radius > 0, radius, 1))
+    columns = xyz.mT.contiguous() - xyz.mean(-2)[..., None]  # torch is several times slower on rows of three
+    radius = columns.square().sum(-2, keepdim=True).amax(-1, keepdim=True).sqrt()
+    return with_xyz(points, (columns / torch.where(radius > 0, radius, 1)).mT.contiguous())
 
 
 def to_unit_box(points: Tensor) -> Tensor:

@@ -79,13 +79,6 @@ def test_selecting_the_lowest_is_sorting(values, data):
     assert sorted(np.array(values)[lowest(np.array(values), count)]) == sorted(values)[:count]
 
 
-@given(clouds(min_points=1), st.sampled_from(["scale", "rotate"]))
-def test_the_kernels_move_points_as_torch_does(points, name):
-    differentiable = corrupt(points.clone().requires_grad_(), name, 3, seed=0)
-    assert differentiable.requires_grad
-    torch.testing.assert_close(corrupt(points[..., :3], name, 3, seed=0), differentiable[..., :3])
-
-
 def test_normals_stay_normal():
     plane = torch.rand(200, 3) * torch.tensor([1, 1, 0]) @ torch.linalg.qr(torch.randn(3, 3)).Q
     normal = torch.linalg.svd(plane).Vh[2]
