@@ -48,6 +48,7 @@ class PSFT(Tuned):
         filter_first: bool,
         remove_strays: bool = False,
         consult_selector: bool = False,
+        both_views: bool = False,
     ) -> None:
         super().__init__(backbone, num_classes)
         self.prompts = PromptGenerator(backbone.width, len(backbone.blocks)) if prompts else None
@@ -58,7 +59,7 @@ class PSFT(Tuned):
             self.frozen.append("selector")
         self.settings = {"selects": self.selects, "filter_first": filter_first}
         self._selector_layout = None if isinstance(selection, nn.Module) else False  # a user's is found by trial
-        self.remove_strays, self.consult_selector = remove_strays, consult_selector
+        self.remove_strays, self.consult_selector, self.both_views = remove_strays, consult_selector, both_views
         self._auxiliary: list[Tensor] = []
 
     def run_block(self, depth: int, tokens: Tensor, context: Any) -> Tensor:
@@ -86,34 +87,47 @@ class PSFT(Tuned):
         if not self.selects:
             return self.classify(points)
         points = as_batch(points).points
-        sizes = [points.shape[1]] * len(points)
         if self.selector is not None and self._selector_layout is None:
             self._selector_layout = Classifier.discover(self.selector, points[0].detach(), None, None).channels_first
+        sizes = [points.shape[1]] * len(points)
         voter = Classifier(self.selector or self._backbone_votes, bool(self._selector_layout), sizes=sizes)
-        if self.training:
-            points = thin_by_influence(voter, points)
-            self._auxiliary = [self.selector(points)] if self.selector and "selector" not in self.frozen else []
-            return self.classify(points)
+        if not self.training:
+            return self._predict(points, voter)
+        points = thin_by_influence(voter, points)
+        self._auxiliary = [self.selector(points)] if self.selector and "selector" not in self.frozen else []
+        return self.classify(points)
+
+    def _predict(self, points: Tensor, voter: Classifier) -> Tensor:
+        """Selection helps against noise and clutter, but costs accuracy on thinned clouds, so others have a say too."""
         clouds = apply_mask(points, stray_select(points)) if self.remove_strays else list(points)
-        selected: dict[int, Tensor] = {}
-        for positions, batch in by_size(clouds):
-            keep = least_influential(batch, influence(voter, batch, positions).scores, "entropy")
-            selected.update(zip(positions, apply_mask(batch, keep)))
-        own = Classifier(self.classify, sizes=sizes, may_pad=True).run([selected[row] for row in range(len(clouds))])
-        if not self.consult_selector:
-            return stack_scores(own)
-        # The selector sees the points that selection takes away, and is harder to upset by thinning and holes.
-        scores, second = (log_probabilities(stack_scores(answers)) for answers in (own, voter.run(clouds)))
-        if scores.shape != second.shape:
-            raise ValueError(
-                f"consult_selector needs a selector of the same {scores.shape[1]} classes, not {second.shape[1]}"
-            )
-        return scores.lerp(second.to(scores), _SELECTORS_SHARE).to(own[0].scores.dtype)
+        classifier = Classifier(self.classify, sizes=voter.sizes, may_pad=True)
+        selected = stack_scores(classifier.run(_refocused(voter, clouds)))
+        if not (self.both_views or self.consult_selector):
+            return selected
+        scores = log_probabilities(selected)
+        if self.both_views:
+            scores = scores.lerp(log_probabilities(stack_scores(classifier.run(clouds))), 0.5)
+        if self.consult_selector:
+            second = log_probabilities(stack_scores(voter.run(clouds)))
+            if scores.shape != second.shape:
+                raise ValueError(
+                    f"consult_selector needs a selector of the same {scores.shape[1]} classes, not {second.shape[1]}"
+                )
+            scores = scores.lerp(second.to(scores), _SELECTORS_SHARE)
+        return scores.to(selected.dtype)
 
     def pop_auxiliary_scores(self) -> list[Tensor]:
         """The selector's own class scores from the last training pass. `fit` adds their loss."""
         scores, self._auxiliary = self._auxiliary, []
         return scores
+
+
+def _refocused(voter: Classifier, clouds: list[Tensor]) -> list[Tensor]:
+    selected: dict[int, Tensor] = {}
+    for positions, batch in by_size(clouds):
+        keep = least_influential(batch, influence(voter, batch, positions).scores, "entropy")
+        selected.update(zip(positions, apply_mask(batch, keep)))
+    return [selected[position] for position in range(len(clouds))]
 
 
 def psft(
@@ -128,6 +142,7 @@ def psft(
     filter_first: bool = True,
     remove_strays: bool = True,
     consult_selector: bool | None = None,
+    both_views: bool | None = None,
 ) -> PSFT:
     """A classifier around a frozen copy of `backbone`, to be trained with `fit`.
 
@@ -140,6 +155,8 @@ def psft(
         remove_strays: at test, let `stray_select` come before the selection.
         consult_selector: at test, give the selector's own class scores a third of the say. It is the default for
             `"network"`. Turn it on for your own selector if that was trained on the same classes, in the same order.
+        both_views: at test, classify the cloud before and after the selection, and average the two. It takes a second
+            pass, and is the default with `remove_strays`.
     """
     chosen = None if selection is None or selection is False else "network" if selection is True else selection
     if isinstance(chosen, str) or not isinstance(chosen, nn.Module | None):
@@ -149,4 +166,5 @@ def psft(
     consult = chosen == "network" if consult_selector is None else consult_selector
     width = getattr(backbone, "width", 1)
     token_filter = FeatureFilter(width, alpha=alpha, concentration=concentration) if filter else None
-    return PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first, remove_strays, consult).ready()
+    at_test = remove_strays, consult, remove_strays if both_views is None else both_views
+    return PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first, *at_test).ready()

@@ -103,8 +103,11 @@ def test_psft_at_test_time_is_its_documented_parts(trained, shapes):
     for cloud, scores in zip(points, model(points)):
         cleaned = cloud[pcrobust.stray_select(cloud)]
         own = model.classify(cleaned[pcrobust.refocus_select(trained, cleaned)][None]).log_softmax(1)
-        torch.testing.assert_close(scores, (2 * own + trained(cleaned[None]).log_softmax(1))[0] / 3)
-    model.remove_strays = model.consult_selector = False
+        whole, second = model.classify(cleaned[None]).log_softmax(1), trained(cleaned[None]).log_softmax(1)
+        torch.testing.assert_close(scores, (own + whole + second)[0] / 3)
+    model.both_views = False
+    torch.testing.assert_close(model(points[-1:]), (2 * own + second) / 3)
+    model = pcrobust.psft(tiny(), 8, selection=trained, remove_strays=False).eval()
     selected = points[0, pcrobust.refocus_select(trained, points[0])]
     torch.testing.assert_close(model(points[:1]), model.classify(selected[None]))
 
