@@ -20,7 +20,9 @@ RUNS = {
         for on in ("s", "p", "f", "sp", "sf", "pf", "spf")
     },
     "psft": DEFAULT_INFERENCE,
-    "psft+wolfmix": {**DEFAULT_INFERENCE, "augment": pcrobust.wolfmix},
+    "psft,dgcnn": {**DEFAULT_INFERENCE, "selector": "dgcnn"},
+    "psft,dgcnn-selector": {**DEFAULT_INFERENCE, "selector": "dgcnn-selector"},
+    "psft,dgcnn+wolfmix": {**DEFAULT_INFERENCE, "selector": "dgcnn", "augment": pcrobust.wolfmix},
     "f,beta=1": {"selection": False, "prompts": False, "concentration": 1.0},
     "f,beta=1.5": {"selection": False, "prompts": False, "concentration": 1.5},
     "backbone-votes": {"selection": "backbone"},
@@ -64,12 +66,10 @@ def pretrained(data, full_size):
     return model.backbone.to(common.DEVICE)
 
 
-def build(backbone, method=None, growing=False, train_norms=False, **options):
+def build(backbone, method=None, selector="pointnet-selector", growing=False, train_norms=False, **options):
     if method:
         return pcrobust.fine_tune(backbone, 40, method)
-    model = pcrobust.psft(
-        backbone, 40, **{"selection": common.trained("pointnet-selector"), "remove_strays": False, **options}
-    )
+    model = pcrobust.psft(backbone, 40, **{"selection": common.trained(selector), "remove_strays": False, **options})
     for part in model.backbone.modules():
         if train_norms and isinstance(part, torch.nn.LayerNorm):
             part.requires_grad_(True)
@@ -114,6 +114,8 @@ def run(name, args):
     models = {name: model}
     if name == "full":
         models["full+sor"] = pcrobust.defend(model, "sor")
+    if "selector" in options and "wolfmix" not in name:
+        models[f"{options['selector']} alone"] = pcrobust.defend(model.selector, pcrobust.stray_select)
     if "wolfmix" in name:
         models[f"{name}+defend"] = pcrobust.defend(model)
     result = {
