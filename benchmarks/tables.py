@@ -219,7 +219,8 @@ def finetuning():
     yield ["Run", "Trained weights", *baseline, "mCE"]
     for result in found.values():
         for model, errors in result["test"].items():
-            yield [model, f"{result['trainable']:,}", *map(percent, errors.values()), mce(errors, baseline)]
+            weights = "" if model.endswith("alone") else f"{result['trainable']:,}"
+            yield [model, weights, *map(percent, errors.values()), mce(errors, baseline)]
 
 
 def alphas():

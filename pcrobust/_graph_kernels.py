@@ -38,18 +38,26 @@ def _column(columns: ndarray, edge: int, stop: int, beyond: int) -> np.uint64:
 
 
 @kernel
+def _aligned_zeros(rows: int) -> ndarray:
+    """(rows,32) that starts on a cache line. Vector loads across two lines would cost a third more."""
+    room = np.zeros((rows + 1) * IMPULSES, np.float32)
+    skip = -np.int64(room.ctypes.data) % 64 // room.itemsize
+    return room[skip : skip + rows * IMPULSES].reshape(rows, IMPULSES)
+
+
+@kernel
 def chebyshev(columns: ndarray, starts: ndarray, centres: ndarray, coefficients: ndarray) -> ndarray:
     """Σ cₘ Tₘ(L − I) applied to an impulse at each of up to 32 centres: (N,32). Unreached rows are skipped.
 
     It runs on D^(−½)·x, for which a step is a plain mean over the neighbours.
     """
     count, degrees = len(starts) - 1, starts[1:] - starts[:-1]
-    older, newer = np.zeros((count + 1, IMPULSES), np.float32), np.zeros((count + 1, IMPULSES), np.float32)
-    total, reached = np.zeros((count, IMPULSES), np.float32), np.full(count, len(coefficients))
+    older, newer, total = _aligned_zeros(count + 1), _aligned_zeros(count + 1), _aligned_zeros(count)
+    reached = np.full(count, len(coefficients))
     for column, centre in enumerate(centres):
         newer[centre, column], reached[centre] = degrees[centre] ** -0.5, 0
         total[centre, column] = coefficients[0] * newer[centre, column]
-    sums = np.zeros(IMPULSES, np.float32)
+    sums = _aligned_zeros(1)[0]
     for order in range(1, len(coefficients)):
         coefficient = np.float32(coefficients[order])
         for i in range(count):
