@@ -156,7 +156,6 @@ def corruptions(data):
 
 
 SCALING = """
-import itertools
 import json, sys, time, numpy, pcrobust
 cloud, function, times = numpy.load(sys.argv[1]), eval("lambda p: pcrobust." + sys.argv[2]), []
 for count in (2000, 10**5, 10**5, 10**6, 10**6):
