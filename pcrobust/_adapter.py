@@ -21,7 +21,7 @@ from pcrobust._arguments import Arguments, channels_last
 from pcrobust._checks import Batch
 from pcrobust._outputs import Answer, log_probabilities, scores_of, stack_scores
 from pcrobust._random import seeded_globals
-from pcrobust._tracing import Tap, Trace
+from pcrobust._tracing import Tap, Trace, forget_plans
 from pcrobust.sampling import pad, resize
 
 Model = Callable[..., Any]
@@ -298,5 +298,7 @@ class Classifier:
             with _lock, in_mode(classifier.modules, False):
                 with tap or nullcontext():
                     output, trace = classifier._call(leaf, owners, watch=True)
+                    if trace and not all(site.edge for site in trace.layers) and forget_plans(classifier.modules):
+                        output, trace = classifier._call(leaf, owners, watch=True)
                 assert trace is not None
                 yield Traced(leaf, scores_of(output), trace, tap.features(trace, self.channels_first) if tap else None)

@@ -153,6 +153,15 @@ def _resamples(name: str, args: Any, output: Tensor) -> bool:
     return name in _REORDERINGS and output.is_floating_point() and args[0].requires_grad
 
 
+def forget_plans(modules: Sequence[nn.Module]) -> bool:
+    """A warm TorchScript runs as one autograd node, which hides its layers. Returns whether there was a script."""
+    methods = [getattr(part, "forward", None) for module in modules for part in module.modules()]
+    scripted: list[Any] = [method for method in methods if isinstance(method, torch.ScriptMethod)]
+    for method in scripted:
+        method._debug_flush_compilation_cache()
+    return bool(scripted)
+
+
 class Tap:
     """Records the output of the layer that a user named."""
 

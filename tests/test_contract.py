@@ -98,7 +98,10 @@ def test_centres_are_not_mistaken_for_points():
 
 
 def test_a_warm_script_is_still_seen_through():
-    model, points = Last().eval(), clouds()
+    class Fresh(Last):  # scripts of one class share their plans, which another test may have fixed already
+        pass
+
+    model, points = Fresh().eval(), clouds()
     scripted = torch.jit.script(model)
     for _ in range(4):
         scripted(points.clone().requires_grad_())
