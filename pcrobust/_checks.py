@@ -28,7 +28,7 @@ class Batch(NamedTuple):
 
     @property
     def xyz(self) -> Tensor:
-        return widen(self.points if self.points.shape[2] == 3 else self.points[..., :3])
+        return widen(self.points[..., :3])
 
     def restore(self, result: Tensor) -> Any:
         """Give a batched result the caller's form."""
@@ -75,14 +75,14 @@ def as_batch(points: Any, name: str = "points") -> Batch:
         raise ValueError(f"{name} has {count:,} points in a cloud, and the limit is {MAX_POINTS:,}; subsample it")
     batch = tensor if tensor.is_floating_point() else tensor.double()
     batch = batch[None] if tensor.ndim == 2 else batch
-    check_finite(batch if channels == 3 else batch[..., :3], name)
+    check_finite(batch[..., :3], name)
     return Batch(batch, tensor.ndim == 2, isinstance(points, np.ndarray))
 
 
 def check_finite(xyz: Tensor, name: str) -> None:
     # NumPy on the CPU, because torch would wake its threads, which then spin on the cores that our kernels need.
     values: Any = to_host(xyz) if xyz.is_cpu else xyz.detach()
-    if not (float(values.max()) <= MAX_COORDINATE and float(values.min()) >= -MAX_COORDINATE):
+    if not float(abs(values).max()) <= MAX_COORDINATE:
         cloud, row = (~(xyz.double().abs() <= MAX_COORDINATE)).any(-1).nonzero()[0].tolist()
         raise ValueError(
             f"{name}: cloud {cloud} has {xyz[cloud, row].tolist()} at point {row}; coordinates must be finite "
