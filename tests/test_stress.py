@@ -168,7 +168,8 @@ FALLBACK = """
         warnings.simplefilter("always")
         for _ in range(2):
             found = pcrobust.neighbors._brute_force(points, points, 4, "auto")
-    assert torch.equal(found[..., 1:], expected) and sum("KeOps cannot" in str(w.message) for w in caught) == 1
+    caught = [w for w in caught if w.category is not ResourceWarning]  # KeOps leaves a broken cache file open
+    assert torch.equal(found[..., 1:], expected) and len([w for w in caught if "KeOps" in str(w.message)]) == 1
 """
 
 
