@@ -1,7 +1,7 @@
 """One cloud's neighbours and local planes, computed once and shared by all repairs."""
 
 from collections.abc import Callable
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -36,6 +36,18 @@ def _lexical_order(xyz: np.ndarray) -> np.ndarray:
     return order
 
 
+def once_a_surface(function: Callable[["Surface"], Result]) -> Callable[["Surface"], Result]:
+    """For findings that several steps need. Python 3.11's `cached_property` would make all threads take turns."""
+
+    @wraps(function)
+    def remembered(surface: "Surface") -> Result:
+        if function not in surface.findings:
+            surface.findings[function] = function(surface)
+        return surface.findings[function]
+
+    return remembered
+
+
 class Surface:
     """The n distinct points of a cloud, in canonical order, so that neither order nor repeats can sway a result.
 
@@ -55,7 +67,8 @@ class Surface:
     def __len__(self) -> int:
         return len(self.xyz)
 
-    @cached_property
+    @property
+    @once_a_surface
     def _search(self) -> tuple[np.ndarray, np.ndarray]:
         return tree_search(self.xyz[None], min(NEIGHBORS, len(self) - 1))
 
@@ -67,12 +80,14 @@ class Surface:
     def neighbors(self) -> np.ndarray:
         return self._search[1][0]
 
-    @cached_property
+    @property
+    @once_a_surface
     def spacings(self) -> np.ndarray:
         """Each point's mean distance to its 8 nearest."""
         return self.distances[:, :8].mean(1)
 
-    @cached_property
+    @property
+    @once_a_surface
     def spacing(self) -> float:
         return float(np.median(self.spacings))
 
@@ -81,20 +96,24 @@ class Surface:
 
         return Planes(*fit_planes(self.xyz, self.neighbors, k))
 
-    @cached_property
+    @property
+    @once_a_surface
     def planes(self) -> Planes:
         return self.planes_of(NEIGHBORS)
 
-    @cached_property
+    @property
+    @once_a_surface
     def small_planes(self) -> Planes:
         return self.planes_of(6)
 
-    @cached_property
+    @property
+    @once_a_surface
     def thickness(self) -> np.ndarray:
         """0 on a plane or a line, and near 1 inside a blob."""
         return self.planes.spreads[:, 0] / self.planes.spreads[:, 2]
 
-    @cached_property
+    @property
+    @once_a_surface
     def gaps(self) -> np.ndarray:
         """How far each point is from the best small plane near it, in spacings."""
         from pcrobust._surface_kernels import plane_gaps
@@ -103,18 +122,6 @@ class Surface:
 
     def smooth(self, values: np.ndarray) -> np.ndarray:
         return values[self.neighbors].mean(1)
-
-
-def once_a_surface(function: Callable[[Surface], Result]) -> Callable[[Surface], Result]:
-    """For findings that several steps need."""
-
-    @wraps(function)
-    def remembered(surface: Surface) -> Result:
-        if function not in surface.findings:
-            surface.findings[function] = function(surface)
-        return surface.findings[function]
-
-    return remembered
 
 
 def map_surfaces(function: Callable[[Surface], Result], batch: Batch) -> list[Result]:
