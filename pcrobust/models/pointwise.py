@@ -19,11 +19,14 @@ class PointNet(nn.Module):
 
 
 class DGCNN(nn.Module):
-    """DGCNN (Wang et al. 2019) with three EdgeConvs, whose graph is rebuilt in feature space before each."""
+    """DGCNN (Wang et al. 2019) with three EdgeConvs, whose graph is rebuilt in feature space before each.
 
-    def __init__(self, num_classes: int = 40, *, width: int = 32, k: int = 16) -> None:
+    Without `dynamic`, all three share the graph of the coordinates, which is faster.
+    """
+
+    def __init__(self, num_classes: int = 40, *, width: int = 32, k: int = 16, dynamic: bool = True) -> None:
         super().__init__()
-        self.features = EdgeEncoder([width, width, 2 * width], 12 * width, k)
+        self.features = EdgeEncoder([width, width, 2 * width], 12 * width, k, dynamic)
         self.head = head(24 * width, 8 * width, num_classes)
 
     def forward(self, points: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from pcrobust.ordering import take
 from pcrobust.sampling import resize
 
 _NO_COLOUR = 0.4  # what the coloured backbones were given for clouds without colour
+_POINTS_IN_CACHE = 4096  # with fixed statistics, a few clouds at a time are encoded several times faster on the CPU
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ class _PatchEncoder(nn.Module):
         self.first_conv, self.second_conv = stage(channels, hidden, 2 * hidden), stage(4 * hidden, 4 * hidden, width)
 
     def forward(self, patches: Tensor) -> Tensor:
+        if self.training or not patches.is_cpu:
+            return self._encode(patches)
+        clouds = max(1, _POINTS_IN_CACHE // patches.shape[1:3].numel())
+        return torch.cat([self._encode(part) for part in patches.split(clouds)])
+
+    def _encode(self, patches: Tensor) -> Tensor:
         local = self.first_conv(patches)
         return max_pool(self.second_conv(torch.cat([max_pool(local)[:, :, None].expand_as(local), local], -1)))
 
