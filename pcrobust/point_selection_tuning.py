@@ -18,8 +18,6 @@ from pcrobust.strays import stray_select
 from pcrobust.token_filter import FeatureFilter
 from pcrobust.tuning import Backbone, Tuned
 
-_SELECTORS_SHARE = 1 / 3
-
 
 class PromptGenerator(nn.Module):
     """One prompt (B,depth,width) for each layer: a shared EdgeConv descriptor, plus the layer's own token."""
@@ -90,7 +88,9 @@ class PSFT(Tuned):
         if self.selector is not None and self._selector_layout is None:
             self._selector_layout = Classifier.discover(self.selector, points[0].detach(), None, None).channels_first
         sizes = [points.shape[1]] * len(points)
-        voter = Classifier(self.selector or self._backbone_votes, bool(self._selector_layout), sizes=sizes)
+        voter = Classifier(
+            self.selector or self._backbone_votes, bool(self._selector_layout), sizes=sizes, may_pad=True
+        )
         if not self.training:
             return self._predict(points, voter)
         points = thin_by_influence(voter, points)
@@ -100,26 +100,30 @@ class PSFT(Tuned):
     def _predict(self, points: Tensor, voter: Classifier) -> Tensor:
         """Selection helps against noise and clutter, but costs accuracy on thinned clouds, so others have a say too."""
         clouds = apply_mask(points, stray_select(points)) if self.remove_strays else list(points)
+        selected = _refocused(voter, clouds)
         classifier = Classifier(self.classify, sizes=voter.sizes, may_pad=True)
-        selected = stack_scores(classifier.run(_refocused(voter, clouds)))
         if not (self.both_views or self.consult_selector):
-            return selected
-        scores = log_probabilities(selected)
-        if self.both_views:
-            scores = scores.lerp(log_probabilities(stack_scores(classifier.run(clouds))), 0.5)
+            return stack_scores(classifier.run(selected))
+        scores = _opinion(classifier, [selected, clouds] if self.both_views else [selected])
         if self.consult_selector:
-            second = log_probabilities(stack_scores(voter.run(clouds)))
+            second = _opinion(voter, [selected, clouds] if self.both_views else [clouds])
             if scores.shape != second.shape:
                 raise ValueError(
                     f"consult_selector needs a selector of the same {scores.shape[1]} classes, not {second.shape[1]}"
                 )
-            scores = scores.lerp(second.to(scores), _SELECTORS_SHARE)
-        return scores.to(selected.dtype)
+            scores = scores.lerp(second.to(scores), 1 / 2 if self.both_views else 1 / 3)
+        return scores
 
     def pop_auxiliary_scores(self) -> list[Tensor]:
         """The selector's own class scores from the last training pass. `fit` adds their loss."""
         scores, self._auxiliary = self._auxiliary, []
         return scores
+
+
+def _opinion(classifier: Classifier, views: list[list[Tensor]]) -> Tensor:
+    """The mean log-probabilities over the views of each cloud."""
+    scores = torch.stack([stack_scores(classifier.run(clouds)) for clouds in views])
+    return log_probabilities(scores).mean(0).to(scores.dtype)
 
 
 def _refocused(voter: Classifier, clouds: list[Tensor]) -> list[Tensor]:
@@ -140,6 +144,7 @@ def psft(
     alpha: float = 0.5,
     concentration: float = 0.5,
     filter_first: bool = True,
+    train_norms: bool = False,
     remove_strays: bool = True,
     consult_selector: bool | None = None,
     both_views: bool | None = None,
@@ -152,8 +157,10 @@ def psft(
         prompts: give each layer a prompt that is generated from the selected points.
         filter: pass the patch tokens through a `FeatureFilter` with `alpha` and `concentration`.
         filter_first: filter before the blocks, as the authors' code does, and not after them, as their text says.
+        train_norms: also train the backbone's layer norms, and its `pos_embed`, `cls_token` and `cls_pos` where it has
+            them, as the authors' code does. This is more accurate, and the adapter then holds them too.
         remove_strays: at test, let `stray_select` come before the selection.
-        consult_selector: at test, give the selector's own class scores a third of the say. It is the default for
+        consult_selector: at test, let the selector's own class scores have a say. It is the default for
             `"network"`. Turn it on for your own selector if that was trained on the same classes, in the same order.
         both_views: at test, classify the cloud before and after the selection, and average the two. It takes a second
             pass, and is the default with `remove_strays`.
@@ -167,4 +174,7 @@ def psft(
     width = getattr(backbone, "width", 1)
     token_filter = FeatureFilter(width, alpha=alpha, concentration=concentration) if filter else None
     at_test = remove_strays, consult, remove_strays if both_views is None else both_views
-    return PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first, *at_test).ready()
+    model = PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first, *at_test)
+    if train_norms:
+        model.thaw("pos_embed", "cls_token", "cls_pos", kind=nn.LayerNorm)
+    return model.ready()

@@ -36,6 +36,12 @@ class Tuned(nn.Module):
         self.frozen = ["backbone"] * frozen
         self.settings: dict[str, Any] = {}
 
+    def thaw(self, *names: str, kind: type[nn.Module] | tuple[()] = ()) -> None:
+        """Train these members of the backbone, where it has them, and all of its modules of one `kind`."""
+        named = [getattr(self.backbone, name) for name in names if hasattr(self.backbone, name)]
+        for part in (*named, *(module for module in self.backbone.modules() if isinstance(module, kind))):
+            part.requires_grad_(True)
+
     def ready(self) -> Self:
         """New parts join the backbone on its device."""
         return self.to(next(self.backbone.parameters()).device).train()

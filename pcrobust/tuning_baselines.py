@@ -62,9 +62,7 @@ class IDPT(Tuned):
         super().__init__(backbone, num_classes, pooled=3)
         self.edges = nn.ModuleList(EdgeConv(backbone.width, backbone.width) for _ in range(3))
         self.mix = mlp(3 * backbone.width, backbone.width)
-        for name in ("cls_token", "cls_pos"):
-            if hasattr(self.backbone, name):
-                getattr(self.backbone, name).requires_grad_(True)
+        self.thaw("cls_token", "cls_pos")
 
     def run_block(self, depth: int, tokens: Tensor, context: Any) -> Tensor:
         if depth == len(self.backbone.blocks) - 1:

@@ -102,14 +102,27 @@ def test_psft_at_test_time_is_its_documented_parts(trained, shapes):
     model = pcrobust.psft(tiny(), 8, selection=trained, consult_selector=True).eval()
     for cloud, scores in zip(points, model(points)):
         cleaned = cloud[pcrobust.stray_select(cloud)]
-        own = model.classify(cleaned[pcrobust.refocus_select(trained, cleaned)][None]).log_softmax(1)
-        whole, second = model.classify(cleaned[None]).log_softmax(1), trained(cleaned[None]).log_softmax(1)
-        torch.testing.assert_close(scores, (own + whole + second)[0] / 3)
+        views = cleaned[pcrobust.refocus_select(trained, cleaned)][None], cleaned[None]
+        own, whole, third, second = (part(view).log_softmax(1) for part in (model.classify, trained) for view in views)
+        torch.testing.assert_close(scores, (own + whole + second + third)[0] / 4)
     model.both_views = False
     torch.testing.assert_close(model(points[-1:]), (2 * own + second) / 3)
     model = pcrobust.psft(tiny(), 8, selection=trained, remove_strays=False).eval()
     selected = points[0, pcrobust.refocus_select(trained, points[0])]
     torch.testing.assert_close(model(points[:1]), model.classify(selected[None]))
+
+
+@pytest.mark.parametrize("own", [False, True])
+def test_train_norms_changes_only_norms_and_positions(own, tmp_path):
+    backbone = Own() if own else tiny()
+    model = pcrobust.psft(backbone, 8, train_norms=True)
+    train(model, epochs=2)
+    for name, value in model.backbone.state_dict().items():
+        assert torch.equal(value, backbone.state_dict()[name]) != any(map(name.count, ("norm", "pos", "cls"))), name
+    model.save_adapter(tmp_path / "adapter.safetensors")
+    assert same(pcrobust.psft(backbone, 8, train_norms=True).load_adapter(tmp_path / "adapter.safetensors"), model)
+    with pytest.raises(ValueError, match="does not fit"):
+        pcrobust.psft(backbone, 8).load_adapter(tmp_path / "adapter.safetensors")
 
 
 def test_a_selector_of_other_classes_has_no_say(trained):
