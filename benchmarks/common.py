@@ -52,7 +52,8 @@ def modelnet(data, split, count=None):
 
 def build(name, num_classes):
     """A name is an architecture, then optionally a hyphen and how it was trained."""
-    return ARCHITECTURES[name.partition("-")[0]](num_classes)
+    architecture, _, variant = name.partition("-")
+    return ARCHITECTURES[architecture](num_classes, **({"dynamic": False} if variant == "selector" else {}))
 
 
 def trained(name):

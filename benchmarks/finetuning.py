@@ -1,7 +1,9 @@
-"""PSFT against the other ways to adapt a small transformer, pre-trained on 20 classes of ModelNet40, to all 40.
+"""PSFT against the other ways to adapt a transformer, pre-trained on 20 classes of ModelNet40, to all 40.
 
-Every run has the same budget. `--full-size` uses Point-MAE's published size instead, and needs a GPU.
+Every run has the same budget. The transformer is small, or with `--full-size` has Point-MAE's size and needs a GPU.
 """
+
+import copy
 
 import common
 import torch
@@ -11,7 +13,8 @@ import pcrobust
 from pcrobust.models.transformer import pool_tokens
 
 SWITCHES = {"s": "selection", "p": "prompts", "f": "filter"}
-DEFAULT_INFERENCE = {"remove_strays": True, "consult_selector": True}
+OUR_INFERENCE = {"remove_strays": True, "consult_selector": True, "both_views": True}
+BEST = {**OUR_INFERENCE, "train_norms": True}
 RUNS = {
     **{method: {"method": method} for method in ("full", "head", "vpt", "adaptformer", "idpt")},
     # The paper's parts that are on, with the paper's inference. With none it is "head".
@@ -19,15 +22,14 @@ RUNS = {
         on: {name: False for key, name in SWITCHES.items() if key not in on}
         for on in ("s", "p", "f", "sp", "sf", "pf", "spf")
     },
-    "psft": DEFAULT_INFERENCE,
-    "psft,dgcnn": {**DEFAULT_INFERENCE, "selector": "dgcnn"},
-    "psft,dgcnn-selector": {**DEFAULT_INFERENCE, "selector": "dgcnn-selector"},
-    "psft,dgcnn+wolfmix": {**DEFAULT_INFERENCE, "selector": "dgcnn", "augment": pcrobust.wolfmix},
+    "own-selector": {**OUR_INFERENCE, "selection": "network"},
+    "norms": BEST,
+    "wolfmix": {**BEST, "wolfmix": 1.0},  # the share of the epochs
+    "wolfmix-first": {**BEST, "wolfmix": 0.7},
     "f,beta=1": {"selection": False, "prompts": False, "concentration": 1.0},
     "f,beta=1.5": {"selection": False, "prompts": False, "concentration": 1.5},
     "backbone-votes": {"selection": "backbone"},
     "filter-last": {"filter_first": False},
-    "train-norms": {"train_norms": True},
     "growing-prompts": {"growing": True},
 }
 ALPHAS = (0.0, 0.25, 0.382, 0.5, 0.75, 1.0)
@@ -49,30 +51,24 @@ class GrowingPrompts(pcrobust.PSFT):
 def pretrained(data, full_size):
     if not full_size:
         return common.trained("transformer-half").backbone
-    path, model = (
-        common.CACHE / "point-mae-half.safetensors",
-        pcrobust.fine_tune(pcrobust.models.backbone("point-mae"), 20),
-    )
+    path = common.CACHE / "point-mae-half.safetensors"
+    model = pcrobust.fine_tune(pcrobust.models.backbone("point-mae"), 20).to(common.DEVICE)
     if not path.exists():
         points, labels = common.modelnet(data, "train")
         even = labels % 2 == 0
         half = points[even].to(common.DEVICE), labels[even] // 2
-        pcrobust.fit(
-            model.to(common.DEVICE), half, epochs=12, batch_size=128, warmup_epochs=2, mixed_precision=True, seed=0
-        )
+        pcrobust.fit(model, half, epochs=40, batch_size=128, warmup_epochs=2, mixed_precision=True, seed=0)
         path.parent.mkdir(exist_ok=True)
         save_file(model.backbone.state_dict(), path)
     model.backbone.load_state_dict(load_file(path))
-    return model.backbone.to(common.DEVICE)
+    return model.backbone
 
 
-def build(backbone, method=None, selector="pointnet-selector", growing=False, train_norms=False, **options):
+def build(backbone, method=None, growing=False, **options):
     if method:
         return pcrobust.fine_tune(backbone, 40, method)
-    model = pcrobust.psft(backbone, 40, **{"selection": common.trained(selector), "remove_strays": False, **options})
-    for part in model.backbone.modules():
-        if train_norms and isinstance(part, torch.nn.LayerNorm):
-            part.requires_grad_(True)
+    options = {"selection": common.trained("dgcnn-selector"), "remove_strays": False, **options}
+    model = pcrobust.psft(backbone, 40, **options)
     if growing:
         model.__class__ = GrowingPrompts
     return model
@@ -83,46 +79,68 @@ def errors(models, data, limit=None):
     return {model: {name: round(report.error(model, name), 4) for name in report.conditions} for model in models}
 
 
-def run(name, args):
-    options = dict(RUNS[name])
-    augment = options.pop("augment", pcrobust.scale_and_shift)
-    torch.manual_seed(0)
-    model, (points, labels) = (
-        build(pretrained(args.data, args.full_size), **options),
-        common.modelnet(args.data, "train"),
-    )
-    held_out, test = common.modelnet(args.data, "held-out"), common.modelnet(args.data, "test")
+def train(name, model, wolfmix, args):
+    """With WOLFMix for that share of the epochs. Those after it start again at a fifth of the learning rate."""
+    points, labels = common.modelnet(args.data, "train")
+    held_out, history = common.modelnet(args.data, "held-out"), []
 
     def track(record):
         if name in ("full", "spf") and not args.full_size:
             record.update(errors({name: model}, held_out, 250)[name])
 
-    history = pcrobust.fit(
-        model,
-        (points.to(common.DEVICE), labels),
-        epochs=args.epochs,
-        batch_size=128,
-        lr=5e-4 if args.full_size and name.startswith("full") else 2e-3 if name.startswith("full") else 5e-3,
-        warmup_epochs=1,
-        label_smoothing=0.1,
-        augment=augment,
-        mixed_precision=args.full_size,
-        callback=track,
-        checkpoint=None if args.full_size else common.CACHE / f"{name}.pt",
-        seed=0,
-    )
-    models = {name: model}
+    epochs = args.epochs or (30 if args.full_size else 10)
+    mixed = round(wolfmix * epochs)
+    lr = 5e-3 if name != "full" else 5e-4 if args.full_size else 2e-3
+    for augment, count in ((pcrobust.wolfmix, mixed), (pcrobust.scale_and_shift, epochs - mixed)):
+        if count:
+            history += pcrobust.fit(
+                model,
+                (points.to(common.DEVICE), labels),
+                epochs=count,
+                batch_size=128,
+                lr=lr / 5 if history else lr,
+                warmup_epochs=0 if history else 1,
+                label_smoothing=0.1,
+                augment=augment,
+                mixed_precision=args.full_size,
+                callback=track,
+                checkpoint=None if args.full_size else common.CACHE / f"{name}{',after' * bool(history)}.pt",
+                seed=len(history),
+            )
+    return history
+
+
+def variants(name, model):
+    """The ways to use a run's weights at test."""
+
+    def with_inference(**steps):
+        changed = copy.copy(model)
+        vars(changed).update(OUR_INFERENCE, **steps)
+        return changed
+
+    yield name, model
     if name == "full":
-        models["full+sor"] = pcrobust.defend(model, "sor")
-    if "selector" in options and "wolfmix" not in name:
-        models[f"{options['selector']} alone"] = pcrobust.defend(model.selector, pcrobust.stray_select)
-    if "wolfmix" in name:
-        models[f"{name}+defend"] = pcrobust.defend(model)
+        yield "full+sor", pcrobust.defend(model, "sor")
+    if name == "spf":
+        yield "psft", with_inference()
+        yield "unconsulted", with_inference(consult_selector=False)
+        yield "selector alone", pcrobust.defend(model.selector, pcrobust.stray_select)
+    if name in ("full", "norms", "wolfmix", "wolfmix-first"):
+        yield f"{name}+defend", pcrobust.defend(model)
+
+
+def run(name, args):
+    options = dict(RUNS[name])
+    wolfmix = options.pop("wolfmix", 0)
+    backbone = pretrained(args.data, args.full_size)
+    torch.manual_seed(0)
+    model = build(backbone, **options)
+    history, held_out = train(name, model, wolfmix, args), common.modelnet(args.data, "held-out")
     result = {
-        "epochs": args.epochs,
+        "epochs": len(history),
         "trainable": sum(weight.numel() for weight in model.parameters() if weight.requires_grad),
         "held_out": errors({name: model}, held_out),
-        "test": errors(models, test),
+        "test": errors(dict(variants(name, model.eval())), common.modelnet(args.data, "test")),
         "history": history,
     }
     if name in ("spf", "f", "f,beta=1", "f,beta=1.5") and not args.full_size:
@@ -135,8 +153,10 @@ def run(name, args):
 if __name__ == "__main__":
     parser = common.parser(__doc__)
     parser.add_argument("runs", nargs="*", default=list(RUNS), help=f"of {', '.join(RUNS)}")
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, help="10 by default, and 30 at full size")
     parser.add_argument("--full-size", action="store_true")
     args = parser.parse_args()
+    if args.full_size:
+        torch.set_float32_matmul_precision("high")
     for name in args.runs:
         run(name, args)

@@ -211,15 +211,15 @@ def mce(errors, baseline):
     return f"{np.mean([errors[kind] / baseline[kind] for kind in errors if kind != 'clean']):.2f}"
 
 
-def finetuning():
+def finetuning(folder="finetuning"):
     from finetuning import RUNS
 
-    found = results("finetuning/{}", RUNS)
-    baseline = found["full"]["test"]["full"]
+    found = results(folder + "/{}", RUNS)
+    baseline = common.load_result(f"{folder}/full")["test"]["full"]
     yield ["Run", "Trained weights", *baseline, "mCE"]
-    for result in found.values():
+    for name, result in found.items():
         for model, errors in result["test"].items():
-            weights = "" if model.endswith("alone") else f"{result['trainable']:,}"
+            weights = f"{result['trainable']:,}" if model == name else ""
             yield [model, weights, *map(percent, errors.values()), mce(errors, baseline)]
 
 

@@ -2,7 +2,7 @@
 
 -turned    on objects turned freely about the up axis     -bimnet    on bimnet10
 -pba, -cba on data poisoned by PointPBA-I or PointCBA     -half      on the 20 even-numbered classes
--selector  with point selection in the loop
+-selector  a DGCNN that keeps one graph, with point selection in the loop
 """
 
 import common
@@ -31,17 +31,17 @@ def training_set(data, variant):
     return points, labels
 
 
-def train(name, data, epochs, start=None):
+def train(name, data, epochs):
     variant = name.partition("-")[2]
     points, labels = training_set(data, variant)
     torch.manual_seed(0)
-    model = common.trained(start) if start else common.build(name, int(labels.max()) + 1).to(common.DEVICE)
+    model = common.build(name, int(labels.max()) + 1).to(common.DEVICE)
     pcrobust.fit(
         model,
         (points.to(common.DEVICE), labels),
         epochs=epochs,
-        batch_size=32 if variant == "bimnet" or start else 128,
-        lr=1e-3 if start else 2e-3 if name.startswith("transformer") else 5e-3,
+        batch_size=32 if variant == "bimnet" else 128,
+        lr=2e-3 if name.startswith("transformer") else 5e-3,
         label_smoothing=0.1,
         augment=lambda batch: pcrobust.scale_and_shift(turn_about_up(batch) if variant == "turned" else batch),
         select=variant == "selector",
@@ -55,7 +55,6 @@ if __name__ == "__main__":
     parser = common.parser(__doc__)
     parser.add_argument("names", nargs="+")
     parser.add_argument("--epochs", type=int, default=60)
-    parser.add_argument("--start", help="a trained model to go on from")
     args = parser.parse_args()
     for name in args.names:
-        train(name, args.data, args.epochs, args.start)
+        train(name, args.data, args.epochs)
