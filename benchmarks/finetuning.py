@@ -24,8 +24,7 @@ RUNS = {
     },
     "own-selector": {**OUR_INFERENCE, "selection": "network"},
     "norms": BEST,
-    "wolfmix": {**BEST, "wolfmix": 1.0},  # the share of the epochs
-    "wolfmix-first": {**BEST, "wolfmix": 0.7},
+    "wolfmix-first": {**BEST, "wolfmix": 0.7},  # the share of the epochs
     "f,beta=1": {"selection": False, "prompts": False, "concentration": 1.0},
     "f,beta=1.5": {"selection": False, "prompts": False, "concentration": 1.5},
     "backbone-votes": {"selection": "backbone"},
@@ -125,7 +124,7 @@ def variants(name, model):
         yield "psft", with_inference()
         yield "unconsulted", with_inference(consult_selector=False)
         yield "selector alone", pcrobust.defend(model.selector, pcrobust.stray_select)
-    if name in ("full", "norms", "wolfmix", "wolfmix-first"):
+    if name in ("full", "norms", "wolfmix-first"):
         yield f"{name}+defend", pcrobust.defend(model)
 
 
