@@ -52,8 +52,8 @@ def modelnet(data, split, count=None):
 
 def build(name, num_classes):
     """A name is an architecture, then optionally a hyphen and how it was trained."""
-    architecture, _, variant = name.partition("-")
-    return ARCHITECTURES[architecture](num_classes, **({"dynamic": False} if variant == "selector" else {}))
+    options = {"dynamic": False} if name == "dgcnn-selector" else {}
+    return ARCHITECTURES[name.partition("-")[0]](num_classes, **options)
 
 
 def trained(name):

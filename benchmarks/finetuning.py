@@ -28,8 +28,9 @@ RUNS = {
     "f,beta=1": {"selection": False, "prompts": False, "concentration": 1.0},
     "f,beta=1.5": {"selection": False, "prompts": False, "concentration": 1.5},
     "backbone-votes": {"selection": "backbone"},
-    "filter-last": {"filter_first": False},
-    "growing-prompts": {"growing": True},
+    "pointnet-votes": {"selector": "pointnet-selector"},
+    "filter-last": {"selector": "pointnet-selector", "filter_first": False},
+    "growing-prompts": {"selector": "pointnet-selector", "growing": True},
 }
 ALPHAS = (0.0, 0.25, 0.382, 0.5, 0.75, 1.0)
 
@@ -63,10 +64,10 @@ def pretrained(data, full_size):
     return model.backbone
 
 
-def build(backbone, method=None, growing=False, **options):
+def build(backbone, method=None, selector="dgcnn-selector", growing=False, **options):
     if method:
         return pcrobust.fine_tune(backbone, 40, method)
-    options = {"selection": common.trained("dgcnn-selector"), "remove_strays": False, **options}
+    options = {"selection": common.trained(selector), "remove_strays": False, **options}
     model = pcrobust.psft(backbone, 40, **options)
     if growing:
         model.__class__ = GrowingPrompts

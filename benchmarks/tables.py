@@ -211,11 +211,11 @@ def mce(errors, baseline):
     return f"{np.mean([errors[kind] / baseline[kind] for kind in errors if kind != 'clean']):.2f}"
 
 
-def finetuning(folder="finetuning"):
+def finetuning():
     from finetuning import RUNS
 
-    found = results(folder + "/{}", RUNS)
-    baseline = common.load_result(f"{folder}/full")["test"]["full"]
+    found = results("finetuning/{}", RUNS)
+    baseline = found["full"]["test"]["full"]
     yield ["Run", "Trained weights", *baseline, "mCE"]
     for name, result in found.items():
         for model, errors in result["test"].items():

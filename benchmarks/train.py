@@ -2,7 +2,7 @@
 
 -turned    on objects turned freely about the up axis     -bimnet    on bimnet10
 -pba, -cba on data poisoned by PointPBA-I or PointCBA     -half      on the 20 even-numbered classes
--selector  a DGCNN that keeps one graph, with point selection in the loop
+-selector  with point selection in the loop; a DGCNN then keeps one graph
 """
 
 import common
