@@ -125,7 +125,7 @@ def variants(name, model):
         yield "psft", with_inference()
         yield "unconsulted", with_inference(consult_selector=False)
         yield "selector alone", pcrobust.defend(model.selector, pcrobust.stray_select)
-    if name in ("full", "norms", "wolfmix-first"):
+    if name in ("norms", "wolfmix-first"):
         yield f"{name}+defend", pcrobust.defend(model)
 
 
