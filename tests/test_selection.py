@@ -140,10 +140,8 @@ def test_a_layer_that_runs_twice():
 def test_cvar_deletes_the_authors_counts_and_finds_outliers(trained, shapes):
     assert (~pcrobust.cvar_select(trained, shapes[0][0])).sum() == 82
     assert (~pcrobust.cvar_select(trained, shapes[0][0], drop=0.05, steps=10, copies=3)).sum() == 60
-    assert (
-        pcrobust.cvar_select(trained, pcrobust.corrupt(shapes[0][:8], "add_global", 3, seed=0))[:, 1024:].float().mean()
-        < 0.25
-    )
+    keep = pcrobust.cvar_select(trained, pcrobust.corrupt(shapes[0], "add_global", 3, seed=0))
+    assert keep[:, 1024:].float().mean() < 0.25
 
 
 def test_a_forward_that_runs_in_inference_mode_still_votes():
