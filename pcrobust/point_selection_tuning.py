@@ -11,7 +11,7 @@ from pcrobust._checks import as_batch, check_choice
 from pcrobust._outputs import log_probabilities, stack_scores
 from pcrobust.masks import apply_mask
 from pcrobust.models import PointNet
-from pcrobust.models.layers import EdgeEncoder
+from pcrobust.models.layers import EdgeEncoder, max_pool
 from pcrobust.models.transformer import pool_tokens
 from pcrobust.refocus import influence, least_influential, thin_by_influence
 from pcrobust.strays import stray_select
@@ -30,7 +30,7 @@ class PromptGenerator(nn.Module):
         self.layer_tokens = nn.Parameter(0.02 * torch.randn(depth, width))
 
     def forward(self, points: Tensor) -> Tensor:
-        return self.gain * self.encoder(points).amax(1, keepdim=True) + self.layer_tokens
+        return self.gain * max_pool(self.encoder(points))[:, None] + self.layer_tokens
 
 
 class PSFT(Tuned):

@@ -35,14 +35,14 @@ def point_influence(features: Points) -> Any:
 
 
 def _votes(features: Tensor) -> Tensor:
-    top, bottom = features.amax(1, keepdim=True), features.amin(1, keepdim=True)
+    top = features.amax(1, keepdim=True)
     if top.isnan().any():
         cloud = int(top.isnan().flatten(1).any(1).nonzero()[0])
         raise ValueError(f"features: cloud {cloud} holds NaN; check the model's weights and the scale of its input")
     wins = widen(torch.empty_like(features))
     torch.eq(features, top, out=wins)
-    shares = (top > bottom) / wins.sum(1, keepdim=True)
-    return wins.mul_(shares).sum(-1)
+    winners = wins.sum(1, keepdim=True)
+    return wins.mul_((winners < features.shape[1]) / winners).sum(-1)
 
 
 def normalized_entropy(scores: Points) -> Any:

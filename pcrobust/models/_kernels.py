@@ -48,12 +48,17 @@ def lowest(rows: ndarray, k: int) -> ndarray:
 def strongest(features: ndarray, neighbors: ndarray) -> tuple[ndarray, ndarray]:
     """For each point and channel of `features` (B,N,C), the highest value among its neighbours, and whose it is."""
     maxima, winners = np.full(features.shape, -np.inf, features.dtype), np.zeros(features.shape, np.int32)
+    last = neighbors.shape[2] - 1
     for cloud in range(len(features)):
-        for i in range(features.shape[1]):
-            best, owners = maxima[cloud, i], winners[cloud, i]
-            for j in neighbors[cloud, i]:
-                row, neighbor = features[cloud, j], np.int32(j)
-                for at in range(len(row)):
-                    owners[at] = neighbor if row[at] > best[at] else owners[at]
-                    best[at] = max(best[at], row[at])
+        rows, graph = features[cloud], neighbors[cloud].astype(np.int32)
+        for i in range(len(rows)):
+            near, best, owners = graph[i], maxima[cloud, i], winners[cloud, i]
+            for j in range(0, last + 1, 4):  # four at a time stay in registers
+                four = near[j], near[min(j + 1, last)], near[min(j + 2, last)], near[min(j + 3, last)]
+                for at in range(len(best)):
+                    value, owner = best[at], owners[at]
+                    for neighbor in four:
+                        other = rows[np.uint32(neighbor), at]
+                        owner, value = neighbor if other > value else owner, max(value, other)
+                    best[at], owners[at] = value, owner
     return maxima, winners
