@@ -1,6 +1,7 @@
 """PSFT against the other ways to adapt a transformer, pre-trained on 20 classes of ModelNet40, to all 40.
 
 Every run has the same budget. The transformer is small, or with `--full-size` has Point-MAE's size and needs a GPU.
+On the CPU, a process for each core is fastest: torchrun --nproc-per-node 2 benchmarks/finetuning.py
 """
 
 import copy
@@ -24,13 +25,13 @@ RUNS = {
     },
     "own-selector": {**OUR_INFERENCE, "selection": "network"},
     "norms": BEST,
-    "wolfmix-first": {**BEST, "wolfmix": 0.7},  # the share of the epochs
+    "wolfmix": {**BEST, "wolfmix": 1.0},  # the share of the epochs
+    "wolfmix-first": {**BEST, "wolfmix": 0.5},
     "f,beta=1": {"selection": False, "prompts": False, "concentration": 1.0},
     "f,beta=1.5": {"selection": False, "prompts": False, "concentration": 1.5},
     "backbone-votes": {"selection": "backbone"},
-    "pointnet-votes": {"selector": "pointnet-selector"},
-    "filter-last": {"selector": "pointnet-selector", "filter_first": False},
-    "growing-prompts": {"selector": "pointnet-selector", "growing": True},
+    "filter-last": {"filter_first": False},
+    "growing-prompts": {"growing": True},
 }
 ALPHAS = (0.0, 0.25, 0.382, 0.5, 0.75, 1.0)
 
@@ -64,10 +65,10 @@ def pretrained(data, full_size):
     return model.backbone
 
 
-def build(backbone, method=None, selector="dgcnn-selector", growing=False, **options):
+def build(backbone, method=None, growing=False, **options):
     if method:
         return pcrobust.fine_tune(backbone, 40, method)
-    options = {"selection": common.trained(selector), "remove_strays": False, **options}
+    options = {"selection": common.trained("dgcnn-selector"), "remove_strays": False, **options}
     model = pcrobust.psft(backbone, 40, **options)
     if growing:
         model.__class__ = GrowingPrompts
@@ -80,7 +81,7 @@ def errors(models, data, limit=None):
 
 
 def train(name, model, wolfmix, args):
-    """With WOLFMix for that share of the epochs. Those after it start again at a fifth of the learning rate."""
+    """With WOLFMix for that share of the epochs. Those after it have a schedule of their own."""
     points, labels = common.modelnet(args.data, "train")
     held_out, history = common.modelnet(args.data, "held-out"), []
 
@@ -98,7 +99,7 @@ def train(name, model, wolfmix, args):
                 (points.to(common.DEVICE), labels),
                 epochs=count,
                 batch_size=128,
-                lr=lr / 5 if history else lr,
+                lr=lr,
                 warmup_epochs=0 if history else 1,
                 label_smoothing=0.1,
                 augment=augment,
@@ -125,7 +126,7 @@ def variants(name, model):
         yield "psft", with_inference()
         yield "unconsulted", with_inference(consult_selector=False)
         yield "selector alone", pcrobust.defend(model.selector, pcrobust.stray_select)
-    if name in ("norms", "wolfmix-first"):
+    if name in ("norms", "wolfmix", "wolfmix-first"):
         yield f"{name}+defend", pcrobust.defend(model)
 
 
