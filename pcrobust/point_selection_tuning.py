@@ -1,6 +1,7 @@
 """PSFT (Li, Ma and Yin): point selection, prompts and a feature filter around a frozen transformer."""
 
 import copy
+import warnings
 from typing import Any
 
 import torch
@@ -95,7 +96,15 @@ class PSFT(Tuned):
             return self._predict(points, voter)
         points = thin_by_influence(voter, points)
         self._auxiliary = [self.selector(points)] if self.selector and "selector" not in self.frozen else []
-        return self.classify(points)
+        scores = self.classify(points)
+        if scores.requires_grad:
+            scores.register_hook(self._warn_of_idle_selector)
+        return scores
+
+    def _warn_of_idle_selector(self, gradient: Tensor) -> None:
+        if any(scores.requires_grad for scores in self._auxiliary):
+            advice = "Train with pcrobust.fit, or add the loss of model.pop_auxiliary_scores() to yours"
+            warnings.warn(f"PSFT's selector is not learning. {advice}.", RuntimeWarning, stacklevel=1)
 
     def _predict(self, points: Tensor, voter: Classifier) -> Tensor:
         """Selection helps against noise and clutter, but costs accuracy on thinned clouds, so others have a say too."""
@@ -176,5 +185,5 @@ def psft(
     at_test = remove_strays, consult, remove_strays if both_views is None else both_views
     model = PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first, *at_test)
     if train_norms:
-        model.thaw("pos_embed", "cls_token", "cls_pos", kind=nn.LayerNorm)
+        model.thaw("pos_embed", "cls_token", "cls_pos", kinds=(nn.LayerNorm, nn.RMSNorm))
     return model.ready()

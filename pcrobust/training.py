@@ -36,6 +36,7 @@ class _Recipe:
     weight_decay: float
     warmup_epochs: int
     label_smoothing: float
+    augment: str
     select: bool
     clouds: int | None
 
@@ -96,6 +97,7 @@ def fit(
         check_real(weight_decay, "weight_decay"),
         check_int(epochs // 30 if warmup_epochs is None else warmup_epochs, "warmup_epochs", 0, epochs),
         check_real(label_smoothing, "label_smoothing", 0, 1),
+        getattr(augment, "__name__", type(augment).__name__),
         select,
         length(data),
     )
@@ -188,10 +190,11 @@ class _Run:
         own = functional.one_hot(labels, scores.shape[1]).float()
         targets = own.lerp(own[partners], shares[:, None].float())
         # A PSFT model hands over the scores of a selector that is trained beside it.
-        all_scores = [scores, *getattr(self.model, "pop_auxiliary_scores", list)()]
+        auxiliary = [s for part in self.model.modules() for s in getattr(part, "pop_auxiliary_scores", list)()]
         smoothing = self.recipe.label_smoothing
         losses = [
-            functional.cross_entropy(log_probabilities(s), targets, label_smoothing=smoothing) for s in all_scores
+            functional.cross_entropy(log_probabilities(s), targets, label_smoothing=smoothing)
+            for s in (scores, *auxiliary)
         ]
         self.optimizer.zero_grad()
         (torch.stack(losses).sum() / self.world.size).backward()

@@ -36,15 +36,20 @@ class Tuned(nn.Module):
         self.frozen = ["backbone"] * frozen
         self.settings: dict[str, Any] = {}
 
-    def thaw(self, *names: str, kind: type[nn.Module] | tuple[()] = ()) -> None:
-        """Train these members of the backbone, where it has them, and all of its modules of one `kind`."""
-        named = [getattr(self.backbone, name) for name in names if hasattr(self.backbone, name)]
-        for part in (*named, *(module for module in self.backbone.modules() if isinstance(module, kind))):
-            part.requires_grad_(True)
+    def thaw(self, *names: str, kinds: tuple[type[nn.Module], ...] = ()) -> None:
+        """Train the backbone's weights under these `names`, if it has any, and its modules of these `kinds`."""
+        named = [getattr(self.backbone, name, None) for name in names]
+        for part in (*named, *(module for module in self.backbone.modules() if isinstance(module, kinds))):
+            if isinstance(part, nn.Module | nn.Parameter):
+                part.requires_grad_(True)
 
     def ready(self) -> Self:
-        """New parts join the backbone on its device."""
-        return self.to(next(self.backbone.parameters()).device).train()
+        """New parts join the backbone on its device, and in its precision."""
+        like = next(self.backbone.parameters())
+        for name, tensor in self.state_dict(keep_vars=True).items():
+            if name.partition(".")[0] not in ("backbone", *self.frozen) and tensor.is_floating_point():
+                tensor.data = tensor.data.to(like.dtype)
+        return self.to(like.device).train()
 
     def train(self, mode: bool = True) -> Self:
         """Frozen parts stay in eval mode, so that their statistics do not drift."""

@@ -56,6 +56,16 @@ def test_resuming_is_exact(options, tmp_path):
     assert train(plain, data, epochs=4) != expected and list(tmp_path.iterdir()) == [path]
     with pytest.raises(ValueError, match="epochs"):
         train(resumed, data, epochs=5, checkpoint=path, **options)
+    with pytest.raises(ValueError, match="augment"):
+        train(resumed, data, epochs=4, checkpoint=path, **{**options, "augment": None})
+
+
+def test_a_checkpoint_that_names_no_augmentation_resumes(tmp_path):
+    model, path = models.PointNet(8, width=2), tmp_path / "run.pt"
+    history, stored = train(model, checkpoint=path), torch.load(path)
+    del stored["recipe"]["augment"]
+    torch.save(stored, path)
+    assert train(model, checkpoint=path) == history
 
 
 def test_a_failed_write_keeps_the_last_checkpoint(tmp_path, monkeypatch):
@@ -123,6 +133,39 @@ def test_train_norms_changes_only_norms_and_positions(own, tmp_path):
     assert same(pcrobust.psft(backbone, 8, train_norms=True).load_adapter(tmp_path / "adapter.safetensors"), model)
     with pytest.raises(ValueError, match="does not fit"):
         pcrobust.psft(backbone, 8).load_adapter(tmp_path / "adapter.safetensors")
+
+
+def test_train_norms_passes_over_members_that_are_no_weights():
+    backbone = Own()
+    backbone.cls_token, backbone.norm = None, nn.RMSNorm(8)
+    backbone.register_buffer("pos_embed", torch.zeros(8))
+    thawed = pcrobust.psft(backbone, 8, train_norms=True).backbone
+    assert thawed.norm.weight.requires_grad and not thawed.pos_embed.requires_grad
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_new_parts_take_the_backbones_precision(dtype):
+    backbone, selector = tiny().to(dtype), First()
+    frozen = pcrobust.psft(backbone, 8, selection=selector)
+    for model in (frozen, pcrobust.psft(backbone, 8), pcrobust.fine_tune(backbone, 8, "vpt")):
+        train(model)
+        assert model.eval()(DATA[0].to(dtype)).dtype == dtype and same(model.backbone, backbone)
+    assert same(frozen.selector, selector)
+
+
+def test_the_selector_learns_inside_another_module():
+    model = pcrobust.psft(tiny(), 8)
+    before = copy.deepcopy(model.selector.head[2])
+    train(nn.Sequential(model))
+    assert not same(model.selector.head[2], before)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_only_a_loop_that_leaves_the_selector_out_is_told():
+    model = pcrobust.psft(tiny(), 8)
+    with pytest.warns(RuntimeWarning, match="pop_auxiliary_scores"):
+        model(DATA[0]).sum().backward()
+    train(model)
 
 
 def test_a_selector_of_other_classes_has_no_say(trained):
