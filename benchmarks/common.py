@@ -59,7 +59,7 @@ def build(name, num_classes):
 def trained(name):
     """A model from weights/, or one's own as `package.module:factory`."""
     if ":" in name:
-        from pcrobust.loading import load_model
+        from pcrobust.data.factories import load_model
 
         return load_model(name).to(DEVICE).eval()
     state = load_file(WEIGHTS / f"{name}.safetensors")

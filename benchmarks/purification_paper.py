@@ -7,7 +7,7 @@ import common
 from triggers import ABLATIONS
 
 import pcrobust
-from pcrobust.loading import load_model
+from pcrobust.data.factories import load_model
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", required=True, type=Path)

@@ -8,6 +8,8 @@ from pcrobust.augmentation import Mixture, pointwolf, rsmix, scale_and_shift, wo
 from pcrobust.backdoors import poison, sphere_trigger
 from pcrobust.corruptions import CORRUPTIONS, SUITES, corrupt
 from pcrobust.cvar import cvar_select
+from pcrobust.data.files import read_points, write_points
+from pcrobust.data.weights import load_weights
 from pcrobust.datasets import load_dataset
 from pcrobust.defense import Defense, defend
 from pcrobust.demo import demo_model
@@ -15,7 +17,6 @@ from pcrobust.evaluation import evaluate
 from pcrobust.explanation import Explanation, Verdict, View
 from pcrobust.filling import refill
 from pcrobust.graph import graph_laplacian
-from pcrobust.loading import load_weights
 from pcrobust.masks import apply_mask
 from pcrobust.neighbors import Neighbors, knn
 from pcrobust.outliers import sor_select, srs_select
@@ -24,7 +25,6 @@ from pcrobust.point_selection_tuning import PSFT, PromptGenerator, psft
 from pcrobust.pose import align_pose
 from pcrobust.preparation import prepare
 from pcrobust.purification import PAPER_PURIFICATION, purify_select
-from pcrobust.readers import read_points
 from pcrobust.refocus import normalized_entropy, point_influence, refocus_select
 from pcrobust.report import Estimate, Report
 from pcrobust.sampling import farthest_point_sample
@@ -38,7 +38,6 @@ from pcrobust.transplant import transplant_test
 from pcrobust.triggers import Trigger
 from pcrobust.tuning import Backbone, Tuned
 from pcrobust.tuning_baselines import fine_tune
-from pcrobust.writers import write_points
 
 __all__ = [
     "Backbone",

@@ -15,6 +15,7 @@ Points = Tensor | np.ndarray
 
 MAX_POINTS = 20_000_000
 MAX_CHANNELS = 64
+MAX_BYTES = 4 * 2**30  # of one point file
 MAX_ENTRIES = 2_000_000_000  # of any one result, such as B·N·k neighbours
 MAX_COORDINATE = 1e15  # squared distances stay finite in float32
 
@@ -122,12 +123,12 @@ def check_entries(entries: int, fix: str) -> None:
         raise ValueError(f"the result would hold {entries:,} values, and the limit is {MAX_ENTRIES:,}; {fix}")
 
 
-def require(module: str, extra: str) -> ModuleType:
+def require(module: str, extra: str, package: str = "") -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
+        package = package or module.partition(".")[0]
         raise ImportError(
             f'this needs {package}: run pip install {package}, or pip install ".[{extra}]" in a clone of pcrobust'
         ) from error

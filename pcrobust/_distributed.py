@@ -3,7 +3,7 @@
 import atexit
 import os
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
@@ -21,6 +21,13 @@ class World(NamedTuple):
             for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors])):
                 tensor.copy_(total.view_as(tensor))
 
+    def gather(self, value: Any) -> list[Any]:
+        """The `value` of each rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
     def share_(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor by that of rank 0."""
         for tensor in tensors if self.size > 1 else ():
@@ -30,7 +37,9 @@ class World(NamedTuple):
 
 
 def _for_backend(tensor: Tensor) -> Tensor:
-    return tensor.cuda() if distributed.get_backend() == "nccl" else tensor
+    """A plain `init_process_group()` on a CUDA machine makes a group that takes no CPU tensors."""
+    devices = [entry.partition(":")[0] for entry in distributed.get_backend_config().split(",")]
+    return tensor if tensor.device.type in devices else tensor.to(devices[0])
 
 
 def join() -> World:

@@ -1,13 +1,12 @@
-"""Files that users keep: written atomically, versioned, and never unpickled."""
+"""Files that users keep: written atomically, versioned, and refused in our own words."""
 
 import hashlib
 import json
 import os
-import pickle
-import re
-import uuid
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,28 +15,33 @@ from torch import Tensor
 
 PathLike = str | os.PathLike[str]
 
-FORMAT_VERSION = 1
-_STATE_KEYS = ("state_dict", "model_state_dict", "model", "base_model", "module", "net", "cls_model")
+VERSIONS = {"report": 1, "trigger": 1, "adapter": 1, "evaluation": 2, "checkpoint": 2, "calibration": 1}
+_IMPOSTORS = {b"<!doctype": "a web page", b"<html": "a web page", b"version https://git-lfs": "a Git LFS pointer"}
+
+
+class FileFault(ValueError):
+    """What is wrong with a file. `reading` and `writing` add its name."""
 
 
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
-    """Yield a temporary path that replaces `path` once it is complete."""
-    path = Path(path)
+    """Yield a private path of the same name, which replaces `path` once it is complete, and takes its mode."""
+    name, path = Path(path).name, Path(path).expanduser().resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}{path.suffix}")
-    try:
-        yield partial
+    with tempfile.TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+        yield (partial := Path(folder) / name)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
+        if path.exists():
+            with suppress(OSError, AttributeError):  # only some users, on some systems, may keep the owner
+                os.chown(partial, path.stat().st_uid, path.stat().st_gid)
+            shutil.copymode(path, partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 @contextmanager
 def reading(path: PathLike, kind: str, advice: str = "") -> Iterator[None]:
-    """Name the file in whatever a parser raises on a truncated or foreign one."""
+    """Name the file and the cause. What a parser says about its own insides stays in the traceback."""
     if not Path(path).is_file():
         raise FileNotFoundError(f"{path} is not a file{advice and '. ' + advice}")
     try:
@@ -45,21 +49,40 @@ def reading(path: PathLike, kind: str, advice: str = "") -> Iterator[None]:
     except (ImportError, MemoryError, PermissionError):
         raise
     except Exception as error:
-        cause = "it is damaged, or holds pickled code" if isinstance(error, pickle.UnpicklingError) else str(error)
-        cause = cause.strip().partition("\n")[0] or type(error).__name__
+        cause = str(error) if isinstance(error, FileFault) else "it is damaged, cut short, or of another format"
+        with open(path, "rb") as file:
+            start = file.read(100).lstrip().lower()
+        cause = next((f"it is {what}" for sign, what in _IMPOSTORS.items() if start.startswith(sign)), cause)
         raise ValueError(f"cannot read {path} as {kind}: {cause}{advice and '. ' + advice}") from error
 
 
+@contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except OSError as error:
+        raise type(error)(f"cannot write {path}: {error.strerror or error}; nothing was replaced") from error
+    except Exception as error:
+        cause = str(error) if isinstance(error, FileFault) else "the disk is full, or the format cannot hold its values"
+        raise ValueError(f"cannot write {path}: {cause}. Nothing was replaced") from error
+
+
 def stamp(kind: str, content: Mapping[str, Any]) -> dict[str, Any]:
-    return {"format": f"pcrobust.{kind}", "version": FORMAT_VERSION, **content}
+    return {"format": f"pcrobust.{kind}", "version": VERSIONS[kind], **content}
+
+
+def check_version(kind: str, version: int) -> None:
+    if not 1 <= version <= VERSIONS[kind]:
+        raise FileFault(f"the {kind} has format version {version}, and this release reads {VERSIONS[kind]}; upgrade")
 
 
 def unstamp(kind: str, stamped: Mapping[str, Any]) -> dict[str, Any]:
     content = dict(stamped)
     if content.pop("format", None) != f"pcrobust.{kind}":
-        raise ValueError(f"it is not a pcrobust {kind}")
-    if (version := content.pop("version")) != FORMAT_VERSION:
-        raise ValueError(f"it has format version {version}, and this release reads {FORMAT_VERSION}; upgrade pcrobust")
+        raise FileFault(f"it is not a pcrobust {kind}")
+    check_version(kind, content.pop("version"))
     return content
 
 
@@ -69,8 +92,8 @@ def save_json(path: PathLike, kind: str, content: Mapping[str, Any]) -> None:
 
 
 def load_json(path: PathLike, kind: str) -> dict[str, Any]:
-    with reading(path, f"a {kind}"):
-        return unstamp(kind, json.loads(Path(path).read_bytes()))
+    with reading(path := Path(path).expanduser(), f"a {kind}"):
+        return unstamp(kind, json.loads(path.read_bytes()))
 
 
 def save_tensors(path: PathLike, kind: str, tensors: Mapping[str, Tensor], content: Mapping[str, Any]) -> None:
@@ -84,52 +107,16 @@ def save_tensors(path: PathLike, kind: str, tensors: Mapping[str, Tensor], conte
 def load_tensors(path: PathLike, kind: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
     from safetensors import safe_open
 
-    with reading(path, f"a {kind}"), safe_open(path, "pt") as file:
+    with reading(path := Path(path).expanduser(), f"a {kind}"), safe_open(path, "pt") as file:
         content = unstamp(kind, json.loads((file.metadata() or {}).get("pcrobust", "{}")))
         return {name: file.get_tensor(name).clone() for name in file.keys()}, content  # noqa: SIM118
 
 
-def load_checkpoint(path: PathLike) -> Any:
-    """A safetensors or `torch.save` file. Research checkpoints also hold options and NumPy scalars, which are inert."""
-    import argparse
-
-    import numpy as np
-    from safetensors.torch import load_file
-
-    scalar = np.float64(0).__reduce__()[0]
-    inert: list[Any] = [argparse.Namespace, np.dtype, scalar, (scalar, "numpy.core.multiarray.scalar")]
-    inert += [type(np.dtype(code)) for code in "efdil?"]
-    with reading(path, "a checkpoint", "If it was downloaded, download it again"):
-        if Path(path).suffix == ".safetensors":
-            return load_file(path)
-        with torch.serialization.safe_globals(inert):
-            return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def state_of(checkpoint: Any, path: PathLike) -> dict[str, Tensor]:
-    """The weights in a checkpoint, however deeply they are nested, without the prefixes that wrappers add."""
-    found = []
-
-    def visit(value: Any, name: str) -> None:
-        if isinstance(value, Mapping) and "optim" not in name.lower():
-            tensors = {key: item for key, item in value.items() if isinstance(item, Tensor) and isinstance(key, str)}
-            found.append((sum(tensor.numel() for tensor in tensors.values()), name in _STATE_KEYS, tensors))
-            for key, item in value.items():
-                visit(item, str(key))
-
-    visit(checkpoint, "")
-    size, _, state = max(found, key=lambda entry: (entry[0] > 1 and entry[1], entry[0]), default=(0, False, {}))
-    if not size:
-        raise ValueError(f"{path} holds no weights; save them with torch.save(model.state_dict(), path)")
-    return {re.sub(r"^((module|_orig_mod)\.)+", "", key): value for key, value in state.items()}
-
-
 def digest(state: Mapping[str, Any]) -> str:
-    """Of a state dict, the same on every device."""
+    """Of named tensors, the same on every device."""
     hashed = hashlib.sha256()
     for name, value in sorted(state.items()):
         if isinstance(value, Tensor):
-            hashed.update(
-                name.encode() + value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-            )
+            hashed.update(name.encode())
+            hashed.update(value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
     return hashed.hexdigest()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pcrobust import filling, pose, smoothing, strays
 from pcrobust._adapter import Classifier
 from pcrobust._checks import to_host
+from pcrobust._storage import VERSIONS, check_version
 from pcrobust.attention import attention_if_any
 from pcrobust.ordering import shuffled_order, take
 from pcrobust.surface import Surface
@@ -32,11 +33,13 @@ class Calibration(nn.Module):
     hosts: Tensor
     log_probs: Tensor
     controls: Tensor
+    version: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         for name in ("limit_values", *Panel._fields):
             self.register_buffer(name, torch.zeros(0))
+        self.register_buffer("version", torch.tensor(VERSIONS["calibration"]))
 
     @property
     def limits(self) -> Limits:
@@ -55,6 +58,7 @@ class Calibration(nn.Module):
             self.limit_values = torch.tensor(_fit_limits(clouds, maps, search), device=clouds.device)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
+        check_version("calibration", int(state_dict.setdefault(prefix + "version", torch.tensor(1))))
         # The stored calibration may come from another number of clouds.
         for name, buffer in list(self.named_buffers()):
             if prefix + name in state_dict:

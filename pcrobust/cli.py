@@ -8,22 +8,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from pcrobust._version import __version__
 from pcrobust.corruptions import SEVERITIES, SUITES
+from pcrobust.data.factories import load_model, resolve
+from pcrobust.data.files import format_of, is_same_format, read_file, read_points, write_rows
+from pcrobust.data.scan import XYZ, Scan, numbered_fields
 from pcrobust.datasets import load_dataset
 from pcrobust.defense import defend
 from pcrobust.demo import run_demo
 from pcrobust.evaluation import evaluate
-from pcrobust.loading import load_model, resolve
 from pcrobust.outliers import sor_select
-from pcrobust.readers import read_scan
-from pcrobust.rewriting import rewrite
+from pcrobust.preparation import AXES
 from pcrobust.stages import METHODS
 from pcrobust.strays import attached_select, stray_select
-from pcrobust.writers import check_writable
 
 _certain_strays = partial(stray_select, doubtful=False)  # a file's points are worth more than a classifier's input
 _CLEANERS: dict[str, tuple[Any, ...]] = {
@@ -47,7 +46,7 @@ def _evaluate(args: argparse.Namespace) -> None:
     if "purify" in args.defense and not args.clean:
         raise ValueError("--defense purify needs --clean DIR, a data set of trusted clouds")
     device = args.device or (f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if torch.cuda.is_available() else "cpu")
-    model = load_model(args.model, args.weights)
+    model = load_model(args.model, args.weights, args.weights_key)
     model = model.to(device) if isinstance(model, torch.nn.Module) else model
     preprocess = args.preprocess and resolve(args.preprocess)
     clean = args.clean and load_dataset(args.clean, "train", size=args.size, up=args.up, normals=args.normals)
@@ -71,15 +70,27 @@ def _evaluate(args: argparse.Namespace) -> None:
 
 
 def _clean(args: argparse.Namespace) -> None:
-    check_writable(args.output)
-    if args.output.exists() and not args.force:
-        raise FileExistsError(f"{args.output} exists; choose another name, or pass --force to replace it")
-    scan = read_scan(args.input, args.samples)
-    keep = np.ones(len(scan.points), bool)
+    source, target = args.input, args.output
+    format_of(target)
+    if target.exists() and not args.force:
+        raise FileExistsError(f"{target} exists; choose another name, or pass --force to replace it")
+    scan, is_copied = read_file(source, args.channels), is_same_format(source, target)
+    if not isinstance(scan, Scan):
+        if args.samples is None or (target.exists() and target.samefile(source)):
+            raise ValueError(f"{source} is a mesh; pass --samples N, and another file for the cloud drawn from it")
+        scan, is_copied = Scan(numbered_fields(read_points(source, samples=args.samples))), False
+    keep, xyz = scan.located, scan.points(XYZ)
     for select in _CLEANERS[args.method]:
-        keep[keep] = select(scan.points[keep, :3])
-    rewrite(args.input, args.output, scan, keep)
-    print(f"kept {keep.sum():,} of {len(keep):,} points: {args.output}")
+        kept = select(xyz)
+        keep[keep], xyz = kept, xyz[kept]
+    write_rows(target, scan, keep, is_copied)
+    print(f"kept {keep.sum():,} of {scan.located.sum():,} points: {target}")
+    if not is_copied:
+        print(f"It holds their numeric fields. A header and any text stay in {source} only.")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -101,11 +112,12 @@ def _parser() -> argparse.ArgumentParser:
     example = "evaluate --model my_models:build --weights best.pth --data modelnet40 --defense auto sor --mixed"
     add = command("evaluate", _evaluate, summary, example).add_argument
     add("--model", required=True, metavar="MODULE:FACTORY", help="a function or class that builds it without arguments")
-    add("--weights", type=Path, metavar="FILE", help="a torch or safetensors checkpoint, nested or not")
+    add("--weights", metavar="FILE", help="a torch or safetensors checkpoint, nested or not")
+    add("--weights-key", metavar="KEY", help="which set of weights, if the checkpoint holds several")
     add(
         "--data",
         required=True,
-        type=Path,
+        type=_path,
         metavar="DIR",
         help="a downloaded data set, or a folder with a subfolder of scans for each class",
     )
@@ -119,31 +131,33 @@ def _parser() -> argparse.ArgumentParser:
         help=f"of {', '.join(METHODS)}; default: auto",
     )
     add(
-        "--clean", type=Path, metavar="DIR", help="trusted clouds (their train split), for purify and to calibrate auto"
+        "--clean",
+        type=_path,
+        metavar="DIR",
+        help="trusted clouds (their train split), for purify and to calibrate auto",
     )
     add("--split", default="test", choices=("train", "val", "test"), help="default: test")
     add("--size", type=int, metavar="N", help="points a cloud; default: 1024")
-    add("--up", choices=("x", "y", "z"), help="the data's up axis, which is turned to y")
+    add("--up", choices=AXES, help="the data's up direction, which is turned to y; write --up=-y for a camera's")
     add("--normals", action="store_true", help="give the model six channels")
     add("--variant", metavar="NAME", help="modelnet10, or a variant of ScanObjectNN such as OBJ_BG")
     add("--preprocess", metavar="MODULE:FUNCTION", help="applied to each (B, N, C) batch after the corruption")
-    add("--classes", type=Path, metavar="FILE", help="the model's class names in its own order, one a line")
+    add("--classes", type=_path, metavar="FILE", help="the model's class names in its own order, one a line")
     add("--severities", nargs="+", type=int, default=SEVERITIES, metavar="S", help="from 1 to 5; default: all")
     add("--mixed", action="store_true", help="one severity for each cloud, in turn: five times faster")
     add("--limit", type=int, metavar="COUNT", help="use only so many clouds")
     add("--seed", type=int, default=0, help="default: 0")
     add("--device", help="default: cuda if there is one, else cpu")
-    add("--checkpoint", type=Path, metavar="FILE", help="record progress here, and resume from it")
-    add("--output", type=Path, metavar="FILE", help="save the report as JSON")
+    add("--checkpoint", type=_path, metavar="FILE", help="record progress here, and resume from it")
+    add("--output", type=_path, metavar="FILE", help="save the report as JSON")
 
-    summary = (
-        "Remove outliers from a scan of one object. The other points keep their order, numeric channels and precision."
-    )
+    summary = "Remove outliers from a scan of one object. In the same format, everything else stays as it is."
     add = command("clean", _clean, summary, "clean scan.ply cleaned.ply").add_argument
-    add("input", type=Path, metavar="IN", help="PLY, PCD, LAS, LAZ, NPY, NPZ, KITTI .bin, a text table or a mesh")
-    add("output", type=Path, metavar="OUT", help="any of those but a mesh")
+    add("input", type=_path, metavar="IN", help="PLY, PCD, LAS, LAZ, E57, NPY, NPZ, .bin, a text table or a mesh")
+    add("output", type=_path, metavar="OUT", help="any of those but a mesh")
     add("--method", choices=_CLEANERS, default="strays", help="default: strays, which acts only on evidence")
-    add("--samples", type=int, default=10_000, metavar="N", help="points to draw from a mesh; default: 10000")
+    add("--samples", type=int, metavar="N", help="points to draw from a mesh, which is otherwise refused")
+    add("--channels", type=int, metavar="C", help="float32 values a point in a .bin file that is no usual sweep")
     add("--force", action="store_true", help="replace OUT if it exists")
     return parser
 

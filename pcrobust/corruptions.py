@@ -19,6 +19,7 @@ SUITES = {
     "modelnet-c": tuple(modelnet_c.CORRUPTIONS),
     "modelnet40-c": (*visibility.CORRUPTIONS, *modelnet40_c.CORRUPTIONS),
     "scanobjectnn-c": tuple(modelnet_c.CORRUPTIONS),
+    "shapenet-c": tuple(modelnet_c.CORRUPTIONS),
 }
 CORRUPTIONS = tuple(_CORRUPTIONS)
 SEVERITIES = (1, 2, 3, 4, 5)

@@ -9,6 +9,7 @@ from pcrobust._checks import MAX_POINTS, check_choice, check_int
 from pcrobust._storage import PathLike, reading
 from pcrobust.hdf5 import HDF5Clouds
 from pcrobust.official import OfficialSuite
+from pcrobust.preparation import Direction
 from pcrobust.sources import MODELNET40_CLASSES, SCANOBJECTNN_CLASSES, SHAPENETPART_CLASSES, SOURCES, advice
 
 _USUAL_SIZE = 1024
@@ -27,35 +28,37 @@ def load_dataset(
     split: str = "test",
     *,
     size: int | None = None,
-    up: str | None = None,
+    up: Direction | None = None,
     normals: bool = False,
     variant: str | None = None,
 ) -> Any:
     """Open a folder as a torch Dataset of (points, label), with `classes` and `labels`. Files are read on demand.
 
     It knows ModelNet as HDF5, text and meshes; ScanObjectNN; ShapeNetPart as HDF5 and text; the official ModelNet-C,
-    ModelNet40-C and ScanObjectNN-C folders; other HDF5 files with `data` and `label`; and any folder with one
-    subfolder a class. Nothing is ever downloaded.
+    ModelNet40-C, ScanObjectNN-C and ShapeNet-C folders; other HDF5 files with `data` and `label`; and any folder
+    with one subfolder a class. Nothing is ever downloaded.
 
     Args:
         split: `"train"`, `"val"` or `"test"`. A folder that is not divided gives all that it has.
         size: points a cloud. The default is 1,024, but HDF5 files of no known release are read whole.
-        up: the data's up axis, if it is not `"y"`. Clouds are turned to Y up. ModelNet's meshes are known to be Z up.
+        up: the data's up direction, if it is not `"y"`. Clouds are turned to Y up. ModelNet's meshes are Z up.
         normals: add three channels of normals.
         variant: `"modelnet10"`, or one of ScanObjectNN's, by default `"PB_T50_RS"`.
     """
     check_choice(split, "split", ("train", "val", "test"))
     path, size = Path(path).expanduser(), None if size is None else check_int(size, "size", 1, MAX_POINTS)
     if path.is_file():
+        _refuse_variant(path, variant)
         return HDF5Clouds([path], size, None, "Pass the data set's folder, or one HDF5 file", up, normals)
     if not path.is_dir():
         raise FileNotFoundError(f"{path} does not exist; pass the folder of a data set. {_where()}")
     if (official := OfficialSuite.find(path)) is not None:
-        if split != "test" or size or up or normals:
+        if split != "test" or size or up is not None or normals or variant:
             raise ValueError(f"{path} is {official.name}, a test split that is read as stored; pass no other options")
         return official
     if any(path.glob("*.h5")) or any(path.glob("*_files.txt")):
         files, classes, source = _hdf5_files(path, split, variant)
+        _refuse_variant(path, None if source == "scanobjectnn" else variant)
         return HDF5Clouds(
             files, size or (_USUAL_SIZE if source else None), classes, advice(source) if source else "", up, normals
         )
@@ -66,11 +69,17 @@ def load_dataset(
         return load_dataset(inside, split, size=size, up=up, normals=normals, variant=variant)
     for layout in (folders.modelnet_text, folders.shapenetpart_text, folders.class_folders):
         if listing := layout(path, split, variant):
+            _refuse_variant(path, None if listing.release == "modelnet40-text" else variant)
             return folders.FileClouds(listing, size or _USUAL_SIZE, up, normals)
     raise FileNotFoundError(
         f"{path} holds no {split} clouds: expected files such as ply_data_{split}0.h5, clean.h5, data_original.npy or "
         f"modelnet40_{split}.txt, or a subfolder of scans for each class. {_where()}"
     )
+
+
+def _refuse_variant(path: Path, variant: str | None) -> None:
+    if variant is not None and variant.lower() != "modelnet40":
+        raise ValueError(f"{path} has no variant {variant!r}; only ScanObjectNN and ModelNet's text release have any")
 
 
 def _where() -> str:
@@ -91,6 +100,10 @@ def _hdf5_files(folder: Path, split: str, variant: str | None) -> tuple[list[Pat
     if any("_objectdataset" in file.name for file in present):
         stem = f"{'training' if split == 'train' else split}_objectdataset"
         check_choice(variant or "PB_T50_RS", "variant", _SCANOBJECTNN)
+        place = folder.resolve().name.lower()  # with and without background, the files have the same names
+        if variant and (variant == "OBJ_ONLY") != ("nobg" in place or "only" in place):
+            home = "main_split_nobg" if variant == "OBJ_ONLY" else "main_split"
+            raise ValueError(f"{variant} lies in {home}/, not in {folder}; pass that folder, or the one that holds it")
         options = [folder / f"{stem}{_SCANOBJECTNN[name]}.h5" for name in ([variant] if variant else _SCANOBJECTNN)]
         files = [next((file for file in options if file in present), options[0])]
         folders.check_present(files, "scanobjectnn")

@@ -43,7 +43,7 @@ class Defense(nn.Module):
         self.training = getattr(model, "training", False)
 
     def extra_repr(self) -> str:
-        return "\n".join(map(repr, self.stages))
+        return "\n".join([*map(repr, self.stages), f"size={self.size}"])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Takes what the model takes, or a list of unequal clouds, and returns what the model returns."""

@@ -1,24 +1,23 @@
 """`evaluate`: several models on the same corrupted inputs."""
 
 import os
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count, islice
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pcrobust import _distributed
-from pcrobust._adapter import Classifier, Model, check_model, modules_of, repeatable
+from pcrobust._adapter import Classifier, Model, check_model, repeatable
 from pcrobust._checks import check_choice, check_int
 from pcrobust._random import derive_seed, resolve_seed
-from pcrobust._storage import PathLike, digest
+from pcrobust._storage import PathLike
 from pcrobust._version import __version__
 from pcrobust.batches import Labelled, as_dataset, batches, fetch, is_stream, length
 from pcrobust.corruptions import SEVERITIES, SUITES
 from pcrobust.datasets import load_dataset
+from pcrobust.evaluation_checkpoint import Checkpoint
 from pcrobust.official import PUBLISHED_DGCNN, OfficialSuite
 from pcrobust.report import Report
 from pcrobust.scoring import Scorer, Tally
@@ -55,7 +54,8 @@ def evaluate(
         baseline: the model that mCE divides by. By default, the published DGCNN for official files, else the first.
         preprocess: applied to each channels-last batch after the corruption.
         classes: the model's class order, as the data's class names or numbers.
-        checkpoint: a file that records progress. If it exists, the run resumes from it.
+        checkpoint: a file that records progress. If it exists, the run resumes from it, or refuses it as another
+            run's.
     """
     models = dict(models) if isinstance(models, Mapping) else {"model": models}
     if not models or not all(isinstance(name, str) for name in models):
@@ -76,32 +76,45 @@ def evaluate(
     widths = [classifier.log_probs([example], [0]).shape[1] for classifier in classifiers]
     names = list(getattr(getattr(data, "dataset", data), "classes", None) or ())
     classes, notes = (classes, []) if classes is not None else _guess_classes(names, widths)
-    scorer = Scorer(classifiers, plan, preprocess, _class_order(classes, names))
-    tally = Tally.empty(len(models), len(plan.conditions))
-    identity = "" if checkpoint is None else _identity(models, scorer, first, [_sample(data), limit, batch_size])
-    if checkpoint is not None and Path(checkpoint).exists():
-        tally = Tally.load(checkpoint, identity)
+    scorer = Scorer(classifiers, plan, preprocess, _class_order(classes, names), is_recorded=checkpoint is not None)
+    record_file = None if checkpoint is None else Checkpoint(checkpoint, models.values())
 
     from tqdm.auto import tqdm
 
     total = min(filter(None, (length(data), limit)), default=None)
-    with tqdm(
-        desc="evaluate", unit="cloud", initial=tally.clouds, total=total, disable=not progress or world.rank > 0
-    ) as bar:
-        pending = islice(_numbered_batches(data, batch_size, limit, plan.seed), -(-tally.clouds // batch_size), None)
-        while turn := list(islice(pending, world.size)):
-            part = Tally.empty(len(models), len(plan.conditions))
-            for read, start, indices in turn[world.rank : world.rank + 1]:
-                with repeatable(derive_seed(plan.seed, start)):  # a Dataset may draw its points at random
-                    batch = read()
-                scorer.score(batch, start, indices, part)
-            world.sum_(vars(part).values())
-            tally.add(part)
-            bar.update(part.clouds)
-            if checkpoint is not None and world.rank == 0:
-                tally.save(checkpoint, identity)
+    with tqdm(desc="evaluate", unit="cloud", total=total, disable=not progress or world.rank > 0) as bar:
+        tally = _score(scorer, _numbered_batches(data, batch_size, limit, plan.seed), world, record_file, bar.update)
     notes = [*plan.notes(), *notes, *_near_chance(dict(zip(models, widths)), len(names), tally)]
     return _report(list(models), plan, tally, baseline, first, notes)
+
+
+def _score(
+    scorer: Scorer,
+    pending: Iterator[tuple[Callable[[], Labelled], int, list[int]]],
+    world: _distributed.World,
+    checkpoint: Checkpoint | None,
+    advance: Callable[[int], Any],
+) -> Tally:
+    """The ranks take a batch each, and then add up their counts."""
+    shape = len(scorer.classifiers), len(scorer.suite.conditions)
+    tally = Tally.empty(*shape)
+    while turn := list(islice(pending, world.size)):
+        own = Tally.empty(*shape)
+        for read, start, indices in turn[world.rank : world.rank + 1]:
+            with repeatable(derive_seed(scorer.suite.seed, start)):  # a Dataset may draw its points at random
+                batch = read()
+            is_counted = checkpoint is not None and checkpoint.has_counted(len(tally.inputs) + world.rank)
+            own = scorer.score(batch, start, indices, only_inputs=is_counted)
+        for part, (_, _, indices) in zip(world.gather(own), turn):
+            tally.add(part)
+            advance(len(indices))
+            if checkpoint:
+                checkpoint.follow(tally)
+        if checkpoint and world.rank == 0:
+            checkpoint.save(tally)
+    if checkpoint:
+        checkpoint.follow(tally, is_last=True)
+    return tally
 
 
 def _guess_classes(names: Sequence[str], widths: Sequence[int]) -> tuple[Sequence[str] | None, list[str]]:
@@ -161,35 +174,18 @@ def _class_order(classes: Sequence[str] | Sequence[int] | None, names: Sequence[
     return torch.tensor([names.index(name) if name in names else -1 for name in given])
 
 
-def _sample(data: Any) -> tuple[int | None, str]:
-    """The size of the data, and a digest of some clouds and labels from all over it."""
-    count = length(data)
-    with repeatable():
-        some = next(batches(data, 64, None if count is None else range(0, count, -(-count // 64))))
-    return count, digest({"points": some.stacked(), "labels": some.labels})
-
-
-def _identity(models: Mapping[str, Model], scorer: Scorer, cloud: Tensor, sizes: list[Any]) -> str:
-    """Of everything that a resumed run must share with the first: weights, settings, and what becomes of one cloud."""
-    parts: dict[str, Any] = {}
-    for name, model in models.items():
-        text = re.sub(r"0x[0-9a-f]+", "", repr(model))
-        parts[f"{len(parts)} {name} {text} {[digest(module.state_dict()) for module in modules_of(model)]}"] = cloud[:0]
-    for name in scorer.suite.conditions:
-        with repeatable():
-            parts[name] = scorer.inputs(name, [cloud], scorer.suite.levels(name, torch.tensor([0]))[0], [0])[0]
-    parts[f"{sizes} {scorer.suite.details()} {scorer.class_order}"] = cloud
-    return digest(parts)
-
-
 def _report(
     names: list[str], suite: Suite, tally: Tally, baseline: str | None, cloud: Tensor, notes: list[str]
 ) -> Report:
     official = isinstance(suite.data, OfficialSuite) and list(suite.conditions.values())[1:] == list(
         SUITES[suite.data.name]
     )
-    complete = official and suite.trials(list(suite.conditions)[1]) == 5 and baseline is None
-    published = PUBLISHED_DGCNN.get(suite.name if suite.name in SUITES else suite.data.name) if complete else None
+    complete = official and suite.trials(list(suite.conditions)[1]) == 5 and tally.clouds == len(suite.data)
+    published = (
+        PUBLISHED_DGCNN.get(suite.name if suite.name in SUITES else suite.data.name)
+        if complete and not baseline
+        else None
+    )
     radius = float((cloud[:, :3] - cloud[:, :3].mean(0)).float().norm(dim=1).max())
     if any(map(suite.is_graded, suite.conditions)) and not official and not 0.5 < radius < 2:
         notes.append(f"The corruptions are sized for the unit sphere, but the first cloud has radius {radius:.3g}.")

@@ -1,4 +1,4 @@
-"""The official folders of ModelNet-C, ScanObjectNN-C and ModelNet40-C, with their published baselines."""
+"""The official folders of ModelNet-C, ScanObjectNN-C, ShapeNet-C and ModelNet40-C, with their published baselines."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pcrobust._storage import reading
+from pcrobust._storage import FileFault, reading
 from pcrobust.corruptions import SUITES
-from pcrobust.hdf5 import HDF5Clouds
-from pcrobust.sources import MODELNET40_CLASSES, SCANOBJECTNN_CLASSES, advice
+from pcrobust.hdf5 import HDF5Clouds, as_cloud
+from pcrobust.sources import MODELNET40_CLASSES, SCANOBJECTNN_CLASSES, SHAPENETPART_CLASSES, advice
 
 _COLUMNS = ("clean", "scale", "jitter", "rotate", "dropout_global", "dropout_local", "add_global", "add_local")
+_CLASSES = {"scanobjectnn-c": SCANOBJECTNN_CLASSES, "shapenet-c": SHAPENETPART_CLASSES}
 PUBLISHED_DGCNN = {
     "modelnet-c": dict(zip(_COLUMNS, (0.926, 0.906, 0.684, 0.785, 0.752, 0.793, 0.705, 0.725))),
     "scanobjectnn-c": dict(zip(_COLUMNS, (0.858, 0.578, 0.456, 0.733, 0.622, 0.697, 0.540, 0.773))),
@@ -29,13 +30,13 @@ class _ArrayClouds(Dataset[tuple[Tensor, int]]):
         with reading(path, "a NumPy array", advice("modelnet40-c")):
             shape = np.load(path, mmap_mode="r").shape
             if len(shape) != 3 or shape[0] != len(self.labels):
-                raise ValueError(f"it has shape {shape} for {len(self.labels)} labels")
+                raise FileFault(f"it has shape {shape} for {len(self.labels)} labels")
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return torch.from_numpy(np.array(np.load(self.path, mmap_mode="r")[index], np.float32)), int(self.labels[index])
+        return as_cloud(np.array(np.load(self.path, mmap_mode="r")[index])), int(self.labels[index])
 
 
 class OfficialSuite(Dataset[tuple[Tensor, int]]):
@@ -43,20 +44,22 @@ class OfficialSuite(Dataset[tuple[Tensor, int]]):
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name, self.corruptions = folder, name, SUITES[name]
-        self.classes: Sequence[str] = SCANOBJECTNN_CLASSES if name == "scanobjectnn-c" else MODELNET40_CLASSES
+        self.classes: Sequence[str] = _CLASSES.get(name, MODELNET40_CLASSES)
         self._opened: dict[str, Any] = {}
         self._clean = self._open("data_original.npy" if name == "modelnet40-c" else "clean.h5")
         self.labels = self._clean.labels
 
     @classmethod
     def find(cls, folder: Path) -> "OfficialSuite | None":
-        """The two HDF5 suites share their file names, so the folder's name or its 2,882 clouds tell them apart."""
+        """The HDF5 suites share their file names, so their number of classes tells them apart, or else the folder."""
         if any(folder.glob("data_original.npy")) or any(folder.glob("data_*_[1-5].npy")):
             return cls(folder, "modelnet40-c")
         if not any(any(folder.glob(pattern)) for pattern in ("clean.h5", *(f"{name}_[0-4].h5" for name in _COLUMNS))):
             return None
-        suite = cls(folder, "scanobjectnn-c" if "scanobject" in folder.resolve().name.lower() else "modelnet-c")
-        return cls(folder, "scanobjectnn-c") if len(suite) == 2882 else suite
+        classes, home = int(cls(folder, "modelnet-c").labels.max()) + 1, folder.resolve().name.lower()
+        by_count = [name for name, names in _CLASSES.items() if len(names) == classes]
+        by_name = [name for name, names in _CLASSES.items() if name[:8] in home and classes < len(names)]
+        return cls(folder, [*by_count, *by_name, "modelnet-c"][0])
 
     def _open(self, file: str) -> Any:
         if file not in self._opened:

@@ -1,14 +1,13 @@
 """PSFT (Li, Ma and Yin): point selection, prompts and a feature filter around a frozen transformer."""
 
 import copy
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pcrobust._adapter import Classifier, by_size
-from pcrobust._checks import as_batch, check_choice
+from pcrobust._checks import as_batch, check_choice, widen
 from pcrobust._outputs import log_probabilities, stack_scores
 from pcrobust.masks import apply_mask
 from pcrobust.models import PointNet
@@ -32,6 +31,24 @@ class PromptGenerator(nn.Module):
 
     def forward(self, points: Tensor) -> Tensor:
         return self.gain * max_pool(self.encoder(points))[:, None] + self.layer_tokens
+
+
+class _SharedLoss(torch.autograd.Function):
+    """Returns the model's scores, and gives the selector's the cross-entropy that the caller gives to those.
+
+    That loss has the gradient w·(p − target). Where the target is zero it shows the weight w, and so the target.
+    """
+
+    @staticmethod
+    def forward(context: Any, scores: Tensor, selector_scores: Tensor) -> Tensor:
+        context.save_for_backward(scores, selector_scores)
+        return scores.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        own, selectors = (widen(scores).softmax(-1) for scores in context.saved_tensors)
+        weight = (gradient / own.clamp(min=1e-30)).amax(-1, keepdim=True)
+        return gradient, gradient + weight * (selectors - own)
 
 
 class PSFT(Tuned):
@@ -82,7 +99,7 @@ class PSFT(Tuned):
     def _backbone_votes(self, points: Tensor) -> Tensor:
         return Tuned.encode(self, *self.backbone.embed(points))[:, 1:].amax(1)
 
-    def forward(self, points: Tensor) -> Tensor:
+    def scores(self, points: Tensor) -> Tensor:
         if not self.selects:
             return self.classify(points)
         points = as_batch(points).points
@@ -95,16 +112,11 @@ class PSFT(Tuned):
         if not self.training:
             return self._predict(points, voter)
         points = thin_by_influence(voter, points)
-        self._auxiliary = [self.selector(points)] if self.selector and "selector" not in self.frozen else []
-        scores = self.classify(points)
-        if scores.requires_grad:
-            scores.register_hook(self._warn_of_idle_selector)
-        return scores
-
-    def _warn_of_idle_selector(self, gradient: Tensor) -> None:
-        if any(scores.requires_grad for scores in self._auxiliary):
-            advice = "Train with pcrobust.fit, or add the loss of model.pop_auxiliary_scores() to yours"
-            warnings.warn(f"PSFT's selector is not learning. {advice}.", RuntimeWarning, stacklevel=1)
+        if self.selector is None or "selector" in self.frozen:
+            return self.classify(points)
+        selector_scores = self.selector(points)
+        self._auxiliary = [selector_scores.detach()]
+        return _SharedLoss.apply(self.classify(points), selector_scores)
 
     def _predict(self, points: Tensor, voter: Classifier) -> Tensor:
         """Selection helps against noise and clutter, but costs accuracy on thinned clouds, so others have a say too."""
@@ -124,7 +136,7 @@ class PSFT(Tuned):
         return scores
 
     def pop_auxiliary_scores(self) -> list[Tensor]:
-        """The selector's own class scores from the last training pass. `fit` adds their loss."""
+        """The selector's own class scores from the last training pass, for logging. It learns without them."""
         scores, self._auxiliary = self._auxiliary, []
         return scores
 

@@ -1,5 +1,6 @@
 """From a raw scan to what a model was trained on."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,28 +13,47 @@ from pcrobust.sampling import resize
 from pcrobust.surface import NEIGHBORS, Surface
 from pcrobust.transforms import to_unit_sphere, transform, with_xyz
 
-# Rotations to Y up, each of which is its own inverse. That of Z is the one between ModelNet's meshes and its clouds.
-_TO_Y_UP = {
+Direction = str | Sequence[float]
+
+# Rotations to Y up. That of Z is the one between ModelNet's meshes and its clouds, and that of -Y suits a camera.
+AXES = {
     "x": [[0, 1, 0], [1, 0, 0], [0, 0, -1]],
     "y": [[1, 0, 0], [0, 1, 0], [0, 0, 1]],
     "z": [[-1, 0, 0], [0, 0, 1], [0, 1, 0]],
+    "-x": [[0, -1, 0], [1, 0, 0], [0, 0, 1]],
+    "-y": [[1, 0, 0], [0, -1, 0], [0, 0, -1]],
+    "-z": [[1, 0, 0], [0, 0, 1], [0, -1, 0]],
 }
 
 
-def up_rotation(up: str, to: str = "y") -> Tensor:
-    check_choice(up, "up", _TO_Y_UP)
-    check_choice(to, "to", _TO_Y_UP)
-    return torch.tensor(_TO_Y_UP[up], dtype=torch.float64) @ torch.tensor(_TO_Y_UP[to], dtype=torch.float64)
+def _to_y_up(up: Direction, name: str) -> Tensor:
+    """For a vector, the rotation of its nearest axis, and then the smallest one that does the rest."""
+    rotations = torch.tensor(list(AXES.values()), dtype=torch.float64)
+    if isinstance(up, str):
+        check_choice(up := up.lower().removeprefix("+"), f"{name}, unless it is a vector,", AXES)
+        return rotations[list(AXES).index(up)]
+    vector = torch.as_tensor(up, dtype=torch.float64, device="cpu")
+    if vector.shape != (3,) or not 0 < vector.norm() < torch.inf:
+        raise ValueError(f"{name} must be an axis such as 'z' or '-y', or a vector of three numbers, got {up!r}")
+    nearest = rotations[(rotations[:, :, 1] @ vector).argmax()]
+    vector, y = vector @ nearest / vector.norm(), rotations[1, 1]
+    turn = vector.outer(y) - y.outer(vector)
+    return nearest @ (rotations[1] + turn + turn @ turn / (1 + vector[1]))
 
 
-def prepare(points: Points, *, up: str = "y", to: str = "y", size: int = 1024) -> Any:
+def up_rotation(up: Direction, to: Direction = "y") -> Tensor:
+    return _to_y_up(up, "up") @ _to_y_up(to, "to").T
+
+
+def prepare(points: Points, *, up: Direction = "y", to: Direction = "y", size: int = 1024) -> Any:
     """Ready a scan for a model: upright, centred, in the unit sphere, with `size` points, as float32.
 
     Centring happens in float64, so georeferenced scans keep their detail. Outliers far outside the object are dropped,
     since they would shrink it. Other channels are carried along, and normals turn.
 
     Args:
-        up: the scan's up axis. Most scanners and CAD programs use `"z"`.
+        up: the scan's up direction, as an axis or a vector. Most scanners and CAD programs use `"z"`, and depth
+            cameras `"-y"`.
         to: the model's. The usual ModelNet40 clouds use `"y"`.
     """
     batch, size, turn = as_batch(points), check_int(size, "size", 1, MAX_POINTS), up_rotation(up, to)

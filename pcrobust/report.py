@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -186,5 +187,5 @@ class Report:
     @classmethod
     def load(cls, path: PathLike) -> "Report":
         content = load_json(path, "report")
-        with reading(path, "a report"):
+        with reading(Path(path).expanduser(), "a report"):
             return cls(**content)

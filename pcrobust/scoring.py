@@ -1,7 +1,7 @@
 """Scoring one batch of an evaluation, and keeping the counts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from pcrobust._adapter import Classifier, repeatable
 from pcrobust._random import derive_seed
-from pcrobust._storage import PathLike, load_json, save_json
+from pcrobust._storage import digest
 from pcrobust.batches import Labelled, check_labels
 from pcrobust.suites import Suite, apply
 
@@ -21,34 +21,30 @@ class Tally:
     errors: Tensor
     scored: Tensor
     products: Tensor
+    inputs: list[int] = field(default_factory=list)  # a digest of each batch, where a checkpoint needs them
+    sketch: Tensor = field(default_factory=lambda: torch.zeros(0))  # of the first batch's scores
 
     @classmethod
     def empty(cls, models: int, conditions: int) -> "Tally":
         shapes = (models, conditions, 6), (conditions, 6), (models * conditions,) * 2
-        return cls(*(torch.zeros(shape, dtype=torch.long) for shape in shapes))
+        errors, scored, products = (torch.zeros(shape, dtype=torch.long) for shape in shapes)
+        return cls(errors, scored, products)
 
     @property
     def clouds(self) -> int:
         return int(self.scored[0, 0])
 
+    def counts(self) -> dict[str, Tensor]:
+        return {"errors": self.errors, "scored": self.scored, "products": self.products}
+
     def add(self, other: "Tally") -> None:
-        for own, more in zip(vars(self).values(), vars(other).values()):
+        for own, more in zip(self.counts().values(), other.counts().values()):
             own += more
+        self.inputs += other.inputs
+        self.sketch = self.sketch if self.sketch.numel() else other.sketch
 
     def lists(self) -> dict[str, Any]:
-        return {name: counts.tolist() for name, counts in vars(self).items()}
-
-    def save(self, path: PathLike, identity: str) -> None:
-        save_json(path, "evaluation", {"identity": identity, **self.lists()})
-
-    @classmethod
-    def load(cls, path: PathLike, identity: str) -> "Tally":
-        stored = load_json(path, "evaluation")
-        if stored.pop("identity") != identity:
-            raise ValueError(
-                f"{path} records other models, data or settings; pass another checkpoint path, or delete it"
-            )
-        return cls(**{name: torch.tensor(counts) for name, counts in stored.items()})
+        return {name: counts.tolist() for name, counts in self.counts().items()}
 
 
 @dataclass
@@ -57,6 +53,7 @@ class Scorer:
     suite: Suite
     preprocess: Callable[[Tensor], Any] | None
     class_order: Tensor | None
+    is_recorded: bool
 
     def inputs(self, name: str, clouds: Sequence[Tensor], levels: Tensor, indices: Sequence[int]) -> list[Tensor]:
         found: dict[int, Tensor] = {}
@@ -72,8 +69,7 @@ class Scorer:
         ]
         return inputs if self.preprocess is None else apply(self.preprocess, inputs, "preprocess")
 
-    def predict(self, classifier: Classifier, inputs: list[Tensor], labels: Tensor) -> Tensor:
-        log_probs = classifier.log_probs(inputs, [0] * len(inputs)).cpu()
+    def predict(self, log_probs: Tensor, labels: Tensor) -> Tensor:
         known = log_probs.shape[1]
         if self.class_order is not None and len(self.class_order) != known:
             raise ValueError(f"classes lists {len(self.class_order)} classes, but the model scores {known}")
@@ -82,16 +78,30 @@ class Scorer:
         predictions = log_probs.argmax(1) if self.class_order is None else self.class_order[log_probs.argmax(1)]
         return predictions.masked_fill(log_probs.isnan().any(1), -1)
 
-    def score(self, batch: Labelled, start: int, indices: list[int], tally: Tally) -> None:
+    def score(self, batch: Labelled, start: int, indices: list[int], only_inputs: bool = False) -> Tally:
+        tally = Tally.empty(len(self.classifiers), len(self.suite.conditions))
         wrong = torch.zeros(len(indices), *tally.errors.shape[:2], dtype=torch.long)
-        clouds, labels = list(batch.clouds), batch.labels.cpu()
+        clouds, labels, sketch = list(batch.clouds), batch.labels.cpu(), torch.zeros(wrong.shape)
+        chain = digest({f"{self.class_order}": labels})
         for column, name in enumerate(self.suite.conditions):
             for levels in self.suite.levels(name, start + torch.arange(len(indices))):
                 with repeatable(derive_seed(self.suite.seed, start, int(levels[0]), *name.encode())):
                     inputs = self.inputs(name, clouds, levels, indices)
+                chain = digest({chain: torch.cat(inputs), "levels": levels}) if self.is_recorded else chain
+                if only_inputs:
+                    continue
                 tally.scored[column] += levels.bincount(minlength=6)
                 for row, classifier in enumerate(self.classifiers):
-                    missed = self.predict(classifier, inputs, labels) != labels
+                    log_probs = classifier.log_probs(inputs, [0] * len(inputs)).cpu()
+                    missed = self.predict(log_probs, labels) != labels
                     wrong[:, row, column] += missed
                     tally.errors[row, column] += levels[missed].bincount(minlength=6)
+                    sketch[:, row, column] += _sketch(log_probs)
         tally.products += wrong.flatten(1).T @ wrong.flatten(1)
+        tally.inputs, tally.sketch = [int(chain[:12], 16)], sketch
+        return tally
+
+
+def _sketch(log_probs: Tensor) -> Tensor:
+    """One number a cloud, which moves with any of its scores."""
+    return log_probs.float().nan_to_num().clamp(min=-100) @ torch.arange(log_probs.shape[1]).cos()

@@ -24,6 +24,7 @@ SOURCES = {
     "shapenetpart": _STANFORD + "shapenet_part_seg_hdf5_data.zip",
     "shapenetpart-text": _STANFORD + "shapenetcore_partanno_segmentation_benchmark_v0_normal.zip",
     "modelnet-c": "https://pointcloud-c.github.io/download.html",
+    "shapenet-c": "https://pointcloud-c.github.io/download.html",
     "modelnet40-c": "https://zenodo.org/record/6017834",
     "scanobjectnn-c": "https://github.com/Roywangj/AdaptPoint",
 }

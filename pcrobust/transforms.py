@@ -25,17 +25,22 @@ def product(vectors: Tensor, matrices: Tensor) -> Tensor:
         return widen(vectors) @ matrices.to(widen(vectors[..., :0]))
 
 
-def transform(points: Tensor, matrices: Tensor) -> Tensor:
-    """Multiply row vectors (...,N,C) by `matrices` (...,3,3). Normals follow their surface.
+def are_normals(triples: Tensor) -> Tensor:
+    """Whether three channels (...,N,3) have unit length and a negative value, which no colour has.
 
-    Three adjacent channels are normals if they have unit length and a negative value, which no colour has.
+    Scanners write zeros or NaN where they found no normal.
     """
+    lengths = widen(triples).norm(dim=-1).nan_to_num()
+    return (((lengths - 1).abs() < 0.02).sum(-1) > 0.9 * (lengths > 0).sum(-1)) & (triples < 0).flatten(-2).any(-1)
+
+
+def transform(points: Tensor, matrices: Tensor) -> Tensor:
+    """Multiply row vectors (...,N,C) by `matrices` (...,3,3). Normals follow their surface."""
     xyz = product(points[..., :3], matrices).to(points.dtype)
     rest, free_from = points[..., 3:], torch.tensor(0)
     for start in range(rest.shape[-1] - 2):
         triple = widen(rest[..., start : start + 3])
-        unit = ((triple.norm(dim=-1) - 1).abs() < 0.02).float().mean(-1) > 0.9
-        found = unit & (triple.flatten(-2).amin(-1) < 0) & (start >= free_from)
+        found = are_normals(triple) & (start >= free_from)
         free_from = torch.where(found, start + 3, free_from)
         if found.any():
             turned = torch.nn.functional.normalize(product(triple, torch.linalg.pinv(matrices).mT), dim=-1)

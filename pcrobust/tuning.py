@@ -1,15 +1,19 @@
 """What all ways of adapting a pre-trained transformer share: the backbone's protocol, freezing, and adapter files."""
 
 import copy
-from collections.abc import Iterable
 from typing import Any, Protocol, Self
 
+import torch
 from torch import Tensor, nn
 
 from pcrobust._checks import check_int
 from pcrobust._storage import PathLike, digest, load_tensors, save_tensors
+from pcrobust.data.weights import fit_weights
 from pcrobust.models.layers import head
 from pcrobust.models.transformer import pool_tokens
+
+_HALVES = (torch.float16, torch.bfloat16)
+_NORMS = (nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.modules.batchnorm._BatchNorm)
 
 
 class Backbone(Protocol):
@@ -35,6 +39,7 @@ class Tuned(nn.Module):
         self.head = head(pooled * backbone.width, 256, check_int(num_classes, "num_classes"))
         self.frozen = ["backbone"] * frozen
         self.settings: dict[str, Any] = {}
+        self.half_precision: torch.dtype | None = None
 
     def thaw(self, *names: str, kinds: tuple[type[nn.Module], ...] = ()) -> None:
         """Train the backbone's weights under these `names`, if it has any, and its modules of these `kinds`."""
@@ -44,11 +49,19 @@ class Tuned(nn.Module):
                 part.requires_grad_(True)
 
     def ready(self) -> Self:
-        """New parts join the backbone on its device, and in its precision."""
+        """New parts join the backbone on its device, and in its precision.
+
+        Half precision would round away small updates, so there trained weights and norms are float32, under autocast.
+        """
         like = next(self.backbone.parameters())
-        for name, tensor in self.state_dict(keep_vars=True).items():
-            if name.partition(".")[0] not in ("backbone", *self.frozen) and tensor.is_floating_point():
-                tensor.data = tensor.data.to(like.dtype)
+        self.half_precision = like.dtype if like.dtype in _HALVES else None
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        for name, part in self.named_modules():
+            root, weights = name.partition(".")[0], list(part.parameters(recurse=False))
+            is_widened = root not in self.frozen or (root == "backbone" and isinstance(part, _NORMS))
+            for tensor in (*weights, *part.buffers(recurse=False)):
+                if tensor.is_floating_point() and (is_widened or tensor.requires_grad):
+                    tensor.data = tensor.data.to(dtype)
         return self.to(like.device).train()
 
     def train(self, mode: bool = True) -> Self:
@@ -66,15 +79,24 @@ class Tuned(nn.Module):
             tokens = self.run_block(depth, tokens if positions is None else tokens + positions, context)
         return self.backbone.norm(tokens)
 
-    def forward(self, points: Tensor) -> Tensor:
+    def scores(self, points: Tensor) -> Tensor:
         return self.head(pool_tokens(self.encode(*self.backbone.embed(points))))
+
+    def forward(self, points: Tensor) -> Tensor:
+        if self.half_precision is None:
+            return self.scores(points)
+        with torch.autocast(points.device.type, self.half_precision):
+            return self.scores(points.float()).to(self.half_precision)
 
     def _states(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """The state of the frozen backbone, and everything else."""
         trained = {name for name, weight in self.named_parameters() if weight.requires_grad}
         state = self.state_dict()
         fixed = {key for key in state if "backbone" in self.frozen and key.startswith("backbone.")} - trained
-        return {key: state[key] for key in fixed}, {key: value for key, value in state.items() if key not in fixed}
+        given = {key: state[key] for key in fixed}
+        if self.half_precision:  # as the user's backbone had it
+            given |= {key: value.to(self.half_precision) for key, value in given.items() if value.is_floating_point()}
+        return given, {key: value for key, value in state.items() if key not in fixed}
 
     def save_adapter(self, path: PathLike) -> None:
         """Write everything but the frozen backbone as safetensors."""
@@ -85,21 +107,16 @@ class Tuned(nn.Module):
         """Read what `save_adapter` wrote. Nothing is changed unless the backbone and the settings are the same."""
         stored, content = load_tensors(path, "adapter")
         fixed, adapter = self._states()
-        if content["settings"] != self._settings() or _shapes(stored.items()) != _shapes(adapter.items()):
-            odd = sorted(_shapes(stored.items()) ^ _shapes(adapter.items()))[:2]
+        if content["settings"] != self._settings() or len(stored) != len(adapter):
             raise ValueError(
-                f"{path} was saved from {content['settings']}, and does not fit {self._settings()}"
-                f"{f' (for instance {odd})' if odd else ''}; build the model as it was built for training"
+                f"{path} has {len(stored)} weights of {content['settings']}, and does not fit the {len(adapter)} of "
+                f"{self._settings()}; build the model as it was built for training"
             )
         if content["backbone"] != digest(fixed):
             raise ValueError(f"{path} was trained on another backbone; load the same pre-trained weights first")
-        self.load_state_dict(fixed | stored)
+        fit_weights(self, fixed | stored, path)
         return self
 
     def _settings(self) -> dict[str, Any]:
         groups = getattr(getattr(self.backbone, "config", None), "groups", None)
         return {"method": type(self).__name__, "groups": groups, **self.settings}
-
-
-def _shapes(state: Iterable[tuple[str, Tensor]]) -> set[tuple[str, tuple[int, ...]]]:
-    return {(name, tuple(value.shape)) for name, value in state}

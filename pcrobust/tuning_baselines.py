@@ -73,7 +73,7 @@ class IDPT(Tuned):
             tokens = torch.cat([tokens[:, :1], prompt.to(tokens.dtype), tokens[:, 1:]], 1)
         return self.backbone.blocks[depth](tokens)
 
-    def forward(self, points: Tensor) -> Tensor:
+    def scores(self, points: Tensor) -> Tensor:
         tokens = self.encode(*self.backbone.embed(points))
         return self.head(torch.cat([tokens[:, 0], pool_tokens(tokens[:, 1:])], -1))
 

@@ -75,7 +75,7 @@ def test_clean_keeps_tables_and_archives_as_they_were(shapes, tmp_path):
     ("command", "message"),
     [
         ("clean {0}/none.ply {0}/out.ply", "not a file"),
-        ("clean {0}/page.pth {0}/out.e57", "must end in"),
+        ("clean {0}/scan.xyz {0}/out.rcp", "must end in"),
         ("clean {0}/scan.xyz {0}/scan.xyz", "--force"),
         ("evaluate --model nowhere:build --data {0}", "cannot import"),
         ("evaluate --model test_commands:factory --data {0}/none", "does not exist"),

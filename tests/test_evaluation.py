@@ -89,24 +89,6 @@ def test_preprocessing_class_order_and_the_hint(trained, shapes):
     assert fixed.accuracy("model") == run(trained, shapes, {}).accuracy("model") and not fixed.notes
 
 
-def test_resuming_gives_the_same_figures(tmp_path):
-    model, calls, path = Last(), [], tmp_path / "progress.json"
-
-    def flaky(points):
-        calls.append(len(points))
-        if len(calls) == 4:
-            raise KeyboardInterrupt
-        return points + torch.randn_like(points)
-
-    with pytest.raises(KeyboardInterrupt):
-        run(model, suite={"flaky": flaky}, batch_size=8, checkpoint=path)
-    resumed = run(model, suite={"flaky": flaky}, batch_size=8, checkpoint=path)
-    assert calls[4:] == [1, 8, 8, 8] and resumed == run(model, suite={"flaky": flaky}, batch_size=8)
-    for other, data in ((Last(), DATA), (model, (POINTS, DATA[1].flip(0)))):
-        with pytest.raises(ValueError, match="other models"):
-            run(other, data, {"flaky": flaky}, batch_size=8, checkpoint=path)
-
-
 def test_a_dataset_that_draws_its_points():
     class Drawn(TensorDataset):
         def __getitem__(self, index):

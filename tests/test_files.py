@@ -4,10 +4,12 @@ import pytest
 import torch
 import trimesh
 from hypothesis import given
+from hypothesis import strategies as st
 from pypcd4 import Encoding, PointCloud
 
 import pcrobust
-from pcrobust.readers import read_scan
+from pcrobust.data.files import read_file
+from pcrobust.preparation import AXES, up_rotation
 from pcrobust.testing import clouds
 
 ROWS = [[665187.522077, 5648349.895035, -241.5, 117], [0.1, 2.0, 3e-7, 0], [0.1, 2.0, 3e-7, 0]]
@@ -40,6 +42,10 @@ TEXTS = {
     "surveyed.csv": frame(columns=["Easting", "Northing", "Elevation", "i"])
     .iloc[:, [3, 1, 0, 2]]
     .to_csv(index_label="Point"),
+    "ros.csv": frame(columns=["field.x", "field.y", "field.z", "%time"]).iloc[:, [3, 0, 1, 2]].to_csv(index=False),
+    "camel.tsv": frame(columns=["PosX", "PosY", "PosZ", "t"]).iloc[:, [3, 2, 1, 0]].to_csv(index=False, sep="\t"),
+    "units.txt": table(" ", "X (m) Y (m) Z (m) I\n"),
+    "old mac.xyz": table(" ", end="\r").replace("-241", "\u2212241"),
     "scalar field.asc": table(" ", "//X Y Z Scalar field\n"),
     "missing.csv": table(",", "x,y,z,i\n,,,5\n") + "nan,NaN,1,2\n",
 }
@@ -62,13 +68,23 @@ def test_text_as_people_save_it(name, encoding, tmp_path):
         ("flat.csv", "x,y\n1,2", "three numbers"),
         ("thousands.txt", "1,234.5\t2.5\t3.5", "thousands|three numbers"),
         ("index.txt", "".join(f"{i} 0.5 0.6 0.7\n" for i in range(9)), "index or x"),
+        ("time.txt", "".join(f"7.{i} 0.5 0.6 0.7\n" for i in range(9)), "a time"),
         ("empty.ply", "", "0 bytes"),
         ("nan.xyz", "nan nan nan", "no point"),
-        ("cloud.e57", "?", ".laz"),
+        ("cloud.rcp", "?", ".laz"),
+        ("time.csv", "time,a,b,c\n1,2,3,4", r"\['time', 'a', 'b', 'c'\]"),
+        ("two.csv", "acc_x,acc_y,acc_z,gyro_x,gyro_y,gyro_z\n1,2,3,4,5,6", "unclear"),
+        ("no z.csv", "time,x,y\n1,2,3", "unclear"),
+        ("error.csv", "x,y,z\n1,2,3\n#DIV/0!,5,6", "line 3"),
+        ("cut.off", "OFF\n3 10 0\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2", "cut short"),
+        ("cut.stl", "solid a\nfacet normal 0 0 1", "cut short"),
+        ("huge.ply", "ply\nformat ascii 1.0\nelement vertex 3000000000\nend_header\n", "limit"),
+        ("huge.pcd", "FIELDS x\nSIZE 4\nTYPE F\nPOINTS 3000000000\nDATA binary\n", "limit"),
+        ("huge.off", "OFF\n3000000000 0 0\n", "limit"),
         ("flat.obj", "v 0 0 0\nv 1 0 0\nv 2 0 0\nf 1 2 3", "no area"),
         *(
-            (f"page.{suffix}", "<html>Quota exceeded</html>", "cannot read")
-            for suffix in ["npy", "npz", "pcd", "ply", "las", "bin", "stl", "obj"]
+            (f"page.{suffix}", "<html>Quota exceeded</html>", "cannot read .* a web page")
+            for suffix in ["npy", "npz", "pcd", "ply", "las", "bin", "stl", "obj", "off", "e57"]
         ),
     ],
 )
@@ -79,7 +95,7 @@ def test_bad_files_are_named(name, content, message, tmp_path):
     assert name in str(raised.value)
 
 
-@pytest.mark.parametrize("suffix", ["ply", "pcd", "las", "laz", "npy", "npz", "xyz", "pts", "csv"])
+@pytest.mark.parametrize("suffix", ["ply", "pcd", "las", "laz", "e57", "npy", "npz", "xyz", "pts", "csv"])
 def test_writing_loses_nothing(suffix, tmp_path):
     generator, path = np.random.default_rng(0), tmp_path / f"cloud.{suffix}"
     cloud = np.hstack(
@@ -87,8 +103,9 @@ def test_writing_loses_nothing(suffix, tmp_path):
     )
     cloud[7] = cloud[3]
     pcrobust.write_points(path, cloud, names=NAMES)
-    points, names, _ = read_scan(path)
-    columns = [(names or NAMES).index(name) for name in NAMES]
+    points, names = pcrobust.read_points(path), list(read_file(path).fields)
+    columns = [(names if "red" in names else NAMES).index(name) for name in NAMES]
+    cloud[:, 3:6] *= 256 if suffix[0] == "l" else 1  # LAS has 16-bit colours
     np.testing.assert_allclose(points[:, columns], cloud, rtol=0, atol=2e-9 * (suffix[0] == "l"))
     pcrobust.write_points(tmp_path / f"again.{suffix}", points, names=names, like=path)
     np.testing.assert_array_equal(pcrobust.read_points(tmp_path / f"again.{suffix}"), points)
@@ -144,6 +161,15 @@ def test_prepare_stands_an_object_up_and_is_not_shrunk_by_outliers(shapes):
     z_up = torch.stack([-lamp[:, 0], lamp[:, 2], lamp[:, 1]], 1)
     far = torch.cat([50 * torch.randn(5, 3), 0.01 * torch.randn(20, 3) + 9])
     torch.testing.assert_close(pcrobust.prepare(torch.cat([z_up, far]), up="z"), lamp)
+
+
+@given(st.sampled_from(list(AXES)) | st.tuples(*[st.integers(-3, 3)] * 3).filter(any), st.sampled_from("xyz"))
+def test_any_direction_can_be_up(up, to):
+    vector = torch.tensor(AXES[up])[:, 1] if isinstance(up, str) else torch.tensor(up)
+    assert not isinstance(up, str) or vector["xyz".index(up[-1])] == (-1 if up[0] == "-" else 1)
+    turn, eye = up_rotation(up, to), torch.eye(3).double()
+    torch.testing.assert_close((turn @ turn.T, turn.det().item()), (eye, 1.0))
+    torch.testing.assert_close(vector.double() @ turn / vector.double().norm(), eye["xyz".index(to)])
 
 
 REAL = {

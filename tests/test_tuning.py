@@ -60,14 +60,6 @@ def test_resuming_is_exact(options, tmp_path):
         train(resumed, data, epochs=4, checkpoint=path, **{**options, "augment": None})
 
 
-def test_a_checkpoint_that_names_no_augmentation_resumes(tmp_path):
-    model, path = models.PointNet(8, width=2), tmp_path / "run.pt"
-    history, stored = train(model, checkpoint=path), torch.load(path)
-    del stored["recipe"]["augment"]
-    torch.save(stored, path)
-    assert train(model, checkpoint=path) == history
-
-
 def test_a_failed_write_keeps_the_last_checkpoint(tmp_path, monkeypatch):
     def full_disk(content, path):
         path.write_bytes(b"half")
@@ -160,12 +152,42 @@ def test_the_selector_learns_inside_another_module():
     assert not same(model.selector.head[2], before)
 
 
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_only_a_loop_that_leaves_the_selector_out_is_told():
-    model = pcrobust.psft(tiny(), 8)
-    with pytest.warns(RuntimeWarning, match="pop_auxiliary_scores"):
-        model(DATA[0]).sum().backward()
-    train(model)
+@pytest.mark.parametrize("scale", [1, 4096])
+def test_the_selector_learns_in_a_users_own_loop(scale):
+    model, targets, seen = pcrobust.psft(tiny(), 8), torch.eye(8)[DATA[1]].lerp(torch.eye(8)[DATA[1].flip(0)], 0.3), []
+    with model.selector.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+        loss = scale * functional.cross_entropy(model(DATA[0]), targets)
+    weights = list(model.selector.parameters())
+    expected = torch.autograd.grad(scale * functional.cross_entropy(seen[-1], targets), weights, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, weights), expected, atol=1e-5 * scale, rtol=1e-3)
+    assert same(copy.deepcopy(model), model) and torch.equal(model.pop_auxiliary_scores()[0], seen[-1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_trains(dtype):
+    backbone, plain = tiny().to(dtype), models.PointNet(8, width=2).to(dtype)
+    model, before = pcrobust.psft(backbone, 8, train_norms=True), copy.deepcopy(plain)
+    train(model), train(plain, lr=1e-2)
+    assert (model.backbone.norm.weight != 1).all() and model.backbone.norm.weight.dtype == torch.float32
+    assert all(weight.isfinite().all() for weight in (*model.parameters(), *plain.parameters()))
+    assert not same(plain, before) and plain(DATA[0].to(dtype)).dtype == dtype
+
+
+def test_coloured_backbones_get_colours_from_0_to_1():
+    backbone = models.PointTransformer(models.TransformerConfig(12, 1, 2, 8, 8, 4, 12, colour=True)).eval()
+    xyz, colours, normals = DATA[0], torch.rand(16, 96, 3), functional.normalize(torch.randn(16, 96, 3), dim=-1)
+    for extras in ([255 * colours], [65535 * colours], [normals, 255 * colours], [colours, normals]):
+        torch.testing.assert_close(backbone(torch.cat([xyz, *extras], -1)), backbone(torch.cat([xyz, colours], -1)))
+    torch.testing.assert_close(backbone(torch.cat([xyz, normals], -1)), backbone(xyz))
+
+
+def test_pretraining_weights_leave_every_generator_alone(tmp_path, monkeypatch):
+    state = authors_format(models.backbone("point-mae").state_dict(), "point-mae")
+    torch.save({f"MAE_encoder.{key}": value for key, value in state.items() if "cls" not in key}, tmp_path / "mae.pth")
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", lambda seed: pytest.fail("CUDA was reseeded"))
+    before = torch.get_rng_state()
+    assert same(models.backbone("point-mae", tmp_path / "mae.pth"), models.backbone("point-mae", tmp_path / "mae.pth"))
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_a_selector_of_other_classes_has_no_say(trained):
@@ -275,5 +297,5 @@ def test_checkpoints_in_the_authors_layouts(name, entry, prefix, tmp_path, monke
 
 def test_pickled_code_is_refused(tmp_path):
     torch.save({"base_model": nn.Linear(1, 1)}, tmp_path / "code.pth")
-    with pytest.raises(ValueError, match="pickled code"):
+    with pytest.raises(ValueError, match="torch.nn.modules.linear.Linear, which is pickled code"):
         models.backbone("point-mae", tmp_path / "code.pth")

@@ -30,6 +30,17 @@ class TransformerConfig:
     drop_path: float = 0.1
 
 
+def _colours(points: Tensor) -> Tensor:
+    """From 0 to 1, as the backbones were trained. Colours may have 8 or 16 bits, and may follow normals."""
+    colours = torch.full_like(points[..., :3], _NO_COLOUR)
+    for start in reversed(range(3, min(points.shape[-1], 9) - 2, 3)):
+        triples = points[..., start : start + 3]
+        low, high = triples.amin((1, 2), keepdim=True), triples.amax((1, 2), keepdim=True)
+        full = torch.where(high > 256, 65535, torch.where(high > 1.01, 255, 1))
+        colours = torch.where(low >= 0, triples / full, colours)
+    return colours
+
+
 class _PatchEncoder(nn.Module):
     def __init__(self, channels: int, hidden: int, width: int) -> None:
         super().__init__()
@@ -129,8 +140,7 @@ class PointTransformer(nn.Module):
         centres, members = group(xyz, config.groups, config.group_size)
         patches = take(xyz, members) - centres[:, :, None]
         if config.colour:
-            given = points.shape[-1] >= 6
-            colours = resize(points, xyz.shape[1])[..., 3:6] if given else torch.full_like(xyz, _NO_COLOUR)
+            colours = _colours(resize(points, xyz.shape[1]))
             patches = torch.cat([patches, take(colours, members)], -1)
         tokens = torch.cat([self.cls_token.expand(len(xyz), -1, -1), self.bridge(self.encoder(patches))], 1)
         positions = torch.cat([self.cls_pos.expand(len(xyz), -1, -1), self.pos_embed(centres)], 1)

@@ -1,0 +1,1 @@
+"""Point files, data sets, checkpoints and generated shapes."""
