@@ -10,10 +10,10 @@ from torch import nn
 from tqdm import tqdm
 
 import pcrobust
-from pcrobust import strays
-from pcrobust._stray_kernels import NEAREST, WIDTH
-from pcrobust.stray_clues import find_clues
-from pcrobust.surface import Surface
+from pcrobust.geometry.surface import Surface
+from pcrobust.repairs import strays
+from pcrobust.repairs._stray_kernels import NEAREST, WIDTH
+from pcrobust.repairs.stray_features import find_clues
 
 CLOUDS_A_STEP = 6
 

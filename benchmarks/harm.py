@@ -5,9 +5,9 @@ import torch
 from train import turn_about_up
 
 import pcrobust
-from pcrobust.ordering import take
-from pcrobust.preparation import up_rotation
-from pcrobust.transforms import to_unit_sphere
+from pcrobust.geometry.ordering import take
+from pcrobust.geometry.preparation import up_rotation
+from pcrobust.geometry.transforms import to_unit_sphere
 
 
 def evenly_sampled(points):

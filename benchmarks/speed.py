@@ -58,7 +58,7 @@ def real_clouds(data, batch, count):
         return common.modelnet(data, "test", batch)[0][:, :count].contiguous().to(common.DEVICE)
     meshes = sorted((data / "files").glob("b*.off"))
     clouds = [pcrobust.read_points(meshes[i % len(meshes)], samples=count, seed=i) for i in range(batch)]
-    return pcrobust.transforms.to_unit_sphere(torch.from_numpy(np.stack(clouds))).float().to(common.DEVICE)
+    return pcrobust.geometry.transforms.to_unit_sphere(torch.from_numpy(np.stack(clouds))).float().to(common.DEVICE)
 
 
 def each(function, points):
@@ -78,7 +78,7 @@ def neighbours(data):
         }
         if count <= 2048 and k == 20:  # brute force falls ever further behind
             peers["cdist"] = lambda p=points: torch.cdist(p, p).topk(21, largest=False)
-            peers["KeOps"] = lambda p=points: pcrobust._keops.nearest_indices(p, p, 21)
+            peers["KeOps"] = lambda p=points: pcrobust.geometry._keops.nearest_indices(p, p, 21)
         compare(f"knn, k={k}", f"{batch} × {count:,}", lambda p=points, k=k: pcrobust.knn(p, k), peers)
 
 

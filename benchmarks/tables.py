@@ -7,7 +7,7 @@ import numpy as np
 from triggers import DECIDING
 
 import pcrobust
-from pcrobust.tables import markdown
+from pcrobust.evaluation.notations import markdown
 
 NAMES = {
     "pointnet": "PointNet",

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 import pcrobust
-from pcrobust.transforms import rotation, transform
+from pcrobust.geometry.transforms import rotation, transform
 
 
 def turn_about_up(points):

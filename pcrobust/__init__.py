@@ -2,42 +2,42 @@
 
 from pcrobust import models
 from pcrobust._version import __version__
-from pcrobust.attacks import universal_attack
-from pcrobust.attention import gradcam_point_attention
-from pcrobust.augmentation import Mixture, pointwolf, rsmix, scale_and_shift, wolfmix
-from pcrobust.backdoors import poison, sphere_trigger
-from pcrobust.corruptions import CORRUPTIONS, SUITES, corrupt
-from pcrobust.cvar import cvar_select
+from pcrobust.attacks.backdoors import poison, sphere_trigger
+from pcrobust.attacks.triggers import Trigger
+from pcrobust.attacks.universal import universal_attack
+from pcrobust.corruptions.catalogue import CORRUPTIONS, SUITES, corrupt
+from pcrobust.data.datasets import load_dataset
 from pcrobust.data.files import read_points, write_points
+from pcrobust.data.shapes import SHAPE_CLASSES, make_shapes
 from pcrobust.data.weights import load_weights
-from pcrobust.datasets import load_dataset
-from pcrobust.defense import Defense, defend
+from pcrobust.defenses.attention import gradcam_point_attention
+from pcrobust.defenses.cvar import cvar_select
+from pcrobust.defenses.explanation import Explanation, Verdict, View
+from pcrobust.defenses.purification import PAPER_PURIFICATION, purify_select
+from pcrobust.defenses.refocus import normalized_entropy, point_influence, refocus_select
+from pcrobust.defenses.transplant import transplant_test
+from pcrobust.defenses.wrapper import Defense, defend
 from pcrobust.demo import demo_model
-from pcrobust.evaluation import evaluate
-from pcrobust.explanation import Explanation, Verdict, View
-from pcrobust.filling import refill
-from pcrobust.graph import graph_laplacian
-from pcrobust.masks import apply_mask
-from pcrobust.neighbors import Neighbors, knn
-from pcrobust.outliers import sor_select, srs_select
+from pcrobust.evaluation.report import Estimate, Report
+from pcrobust.evaluation.runner import evaluate
+from pcrobust.geometry.graph import graph_laplacian
+from pcrobust.geometry.masks import apply_mask
+from pcrobust.geometry.neighbors import Neighbors, knn
+from pcrobust.geometry.preparation import prepare
+from pcrobust.geometry.sampling import farthest_point_sample
+from pcrobust.geometry.segments import ball_segments, graph_wavelet_segments, graph_wavelets, voxel_segments
 from pcrobust.plots import plot_cloud, plot_selection
-from pcrobust.point_selection_tuning import PSFT, PromptGenerator, psft
-from pcrobust.pose import align_pose
-from pcrobust.preparation import prepare
-from pcrobust.purification import PAPER_PURIFICATION, purify_select
-from pcrobust.refocus import normalized_entropy, point_influence, refocus_select
-from pcrobust.report import Estimate, Report
-from pcrobust.sampling import farthest_point_sample
-from pcrobust.segments import ball_segments, graph_wavelet_segments, graph_wavelets, voxel_segments
-from pcrobust.shapes import SHAPE_CLASSES, make_shapes
-from pcrobust.smoothing import denoise
-from pcrobust.strays import attached_select, stray_select
-from pcrobust.token_filter import FeatureFilter, feature_filter
-from pcrobust.training import fit
-from pcrobust.transplant import transplant_test
-from pcrobust.triggers import Trigger
-from pcrobust.tuning import Backbone, Tuned
-from pcrobust.tuning_baselines import fine_tune
+from pcrobust.repairs.filling import refill
+from pcrobust.repairs.pose import align_pose
+from pcrobust.repairs.smoothing import denoise
+from pcrobust.repairs.sor_srs import sor_select, srs_select
+from pcrobust.repairs.strays import attached_select, stray_select
+from pcrobust.training.augmentation import Mixture, pointwolf, rsmix, scale_and_shift, wolfmix
+from pcrobust.training.fitting import fit
+from pcrobust.training.point_selection_tuning import PSFT, PromptGenerator, psft
+from pcrobust.training.token_filter import FeatureFilter, feature_filter
+from pcrobust.training.tuning import Backbone, Tuned
+from pcrobust.training.tuning_baselines import fine_tune
 
 __all__ = [
     "Backbone",

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 
 from pcrobust._version import __version__
-from pcrobust.corruptions import SEVERITIES, SUITES
+from pcrobust.corruptions.catalogue import SEVERITIES, SUITES
+from pcrobust.data.datasets import load_dataset
 from pcrobust.data.factories import load_model, resolve
 from pcrobust.data.files import format_of, is_same_format, read_file, read_points, write_rows
 from pcrobust.data.scan import XYZ, Scan, numbered_fields
-from pcrobust.datasets import load_dataset
-from pcrobust.defense import defend
+from pcrobust.defenses.methods import METHODS
+from pcrobust.defenses.wrapper import defend
 from pcrobust.demo import run_demo
-from pcrobust.evaluation import evaluate
-from pcrobust.outliers import sor_select
-from pcrobust.preparation import AXES
-from pcrobust.stages import METHODS
-from pcrobust.strays import attached_select, stray_select
+from pcrobust.evaluation.runner import evaluate
+from pcrobust.geometry.preparation import AXES
+from pcrobust.repairs.sor_srs import sor_select
+from pcrobust.repairs.strays import attached_select, stray_select
 
 _certain_strays = partial(stray_select, doubtful=False)  # a file's points are worth more than a classifier's input
 _CLEANERS: dict[str, tuple[Any, ...]] = {

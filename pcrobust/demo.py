@@ -2,13 +2,13 @@
 
 import torch
 
-from pcrobust._random import seeded_globals
-from pcrobust.defense import defend
-from pcrobust.evaluation import evaluate
+from pcrobust._core.seeds import seeded_globals
+from pcrobust.data.shapes import SHAPE_CLASSES, make_shapes
+from pcrobust.defenses.wrapper import defend
+from pcrobust.evaluation.report import Report
+from pcrobust.evaluation.runner import evaluate
 from pcrobust.models import PointNet
-from pcrobust.report import Report
-from pcrobust.shapes import SHAPE_CLASSES, make_shapes
-from pcrobust.training import fit
+from pcrobust.training.fitting import fit
 
 
 def demo_model(progress: bool = False) -> torch.nn.Module:

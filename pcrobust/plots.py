@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pcrobust._checks import Points, as_batch, as_tensor, require, to_host
-from pcrobust.preparation import up_rotation
+from pcrobust._core.checks import Points, as_batch, as_tensor, require, to_host
+from pcrobust.geometry.preparation import up_rotation
 
 _GREY, _BLUE, _RED = "#c4c8cc", "#3b6ea8", "#e0452f"
 _MOST_DRAWN = 50_000  # of each colour; a browser slows down beyond that

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pcrobust._checks import require
-from pcrobust.shapes import make_shapes
+from pcrobust._core.checks import require
+from pcrobust.data.shapes import make_shapes
 
 hypothesis = require("hypothesis", "testing")
 strategies = require("hypothesis.strategies", "testing")

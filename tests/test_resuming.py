@@ -9,7 +9,8 @@ from awkward import Last
 from torch.utils.data import DataLoader, TensorDataset
 
 import pcrobust
-from pcrobust import _distributed, models
+from pcrobust import models
+from pcrobust._core import processes
 
 POINTS, LABELS = pcrobust.make_shapes(24, size=96, seed=0)
 LABELS = LABELS % 5
@@ -150,4 +151,4 @@ def test_a_longer_loader_carries_on(tmp_path):
 def test_tensors_go_to_a_device_that_the_process_group_takes(monkeypatch):
     for config, device in (("meta:nccl", "meta"), ("meta:nccl,cpu:gloo", "cpu")):
         monkeypatch.setattr(torch.distributed, "get_backend_config", lambda config=config: config)
-        assert _distributed._for_backend(torch.ones(1)).device.type == device
+        assert processes._for_backend(torch.ones(1)).device.type == device

@@ -125,7 +125,7 @@ def test_models_that_search_for_neighbours(name):
 
 
 def test_the_tree_loses_no_point_to_nan():
-    from pcrobust import _kdtree
+    from pcrobust.geometry import _kdtree
 
     cloud = np.random.default_rng(0).random((200, 3))
     cloud[::7, 1] = cloud[::11, 0] = np.nan
@@ -163,11 +163,11 @@ FALLBACK = """
     with pytest.raises(RuntimeError, match="KeOps cannot run here") as raised:
         pcrobust.knn(points, 3, backend="keops")
     assert raised.value.__cause__
-    pcrobust.neighbors._suits_keops = lambda *args: True  # as for a large cloud on a GPU
+    pcrobust.geometry.neighbors._suits_keops = lambda *args: True  # as for a large cloud on a GPU
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            found = pcrobust.neighbors._brute_force(points, points, 4, "auto")
+            found = pcrobust.geometry.neighbors._brute_force(points, points, 4, "auto")
     caught = [w for w in caught if w.category is not ResourceWarning]  # KeOps leaves a broken cache file open
     assert torch.equal(found[..., 1:], expected) and len([w for w in caught if "KeOps" in str(w.message)]) == 1
 """

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from pcrobust._storage import PathLike
+from pcrobust._core.storage import PathLike
 from pcrobust.data.weights import load_weights
 
 

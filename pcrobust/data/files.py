@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pcrobust._checks import MAX_BYTES, MAX_POINTS, Points, as_batch, check_int, to_host
-from pcrobust._random import resolve_seed
-from pcrobust._storage import FileFault, PathLike, atomic, reading, writing
+from pcrobust._core.checks import MAX_BYTES, MAX_POINTS, Points, as_batch, check_int, to_host
+from pcrobust._core.seeds import resolve_seed
+from pcrobust._core.storage import FileFault, PathLike, atomic, reading, writing
 from pcrobust.data.formats import arrays, e57, las, meshes, pcd, ply, sweep, table
 from pcrobust.data.formats.meshes import Mesh
 from pcrobust.data.scan import COLOURS, XYZ, Fields, Scan, numbered_fields, scalar_fields

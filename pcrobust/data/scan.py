@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pcrobust._checks import MAX_POINTS
-from pcrobust._storage import FileFault
+from pcrobust._core.checks import MAX_POINTS
+from pcrobust._core.storage import FileFault
 
 Fields = dict[str, np.ndarray]
 

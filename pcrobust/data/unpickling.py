@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from pcrobust._storage import FileFault
+from pcrobust._core.storage import FileFault
 
 _REBUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 

@@ -10,8 +10,8 @@ from urllib.parse import unquote
 import torch
 from torch import Tensor, nn
 
-from pcrobust._checks import require
-from pcrobust._storage import FileFault, PathLike, reading
+from pcrobust._core.checks import require
+from pcrobust._core.storage import FileFault, PathLike, reading
 from pcrobust.data.unpickling import Foreign, load_inert
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)

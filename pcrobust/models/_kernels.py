@@ -3,7 +3,7 @@
 import numpy as np
 from numpy import ndarray
 
-from pcrobust._jit import kernel
+from pcrobust._core.jit import kernel
 
 
 @kernel

@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pcrobust._checks import check_choice, check_int
-from pcrobust._storage import PathLike
+from pcrobust._core.checks import check_choice, check_int
+from pcrobust._core.storage import PathLike
 from pcrobust.data.weights import fit_weights, read_weights
 from pcrobust.models.transformer import PointTransformer, TransformerConfig
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from pcrobust.geometry.ordering import take
 from pcrobust.models.layers import coordinates, group, head, max_pool, mlp
-from pcrobust.ordering import take
 
 _CENTRES = (128, 32)
 _GROUP = 24

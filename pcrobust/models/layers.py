@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcrobust._checks import check_finite, to_host
-from pcrobust.neighbors import nearest
-from pcrobust.ordering import take
-from pcrobust.sampling import farthest, resize
+from pcrobust._core.checks import check_finite, to_host
+from pcrobust.geometry.neighbors import nearest
+from pcrobust.geometry.ordering import take
+from pcrobust.geometry.sampling import farthest, resize
 
 
 class PointNorm(nn.BatchNorm1d):

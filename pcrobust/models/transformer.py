@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pcrobust.geometry.ordering import take
+from pcrobust.geometry.sampling import resize
 from pcrobust.models.layers import PointNorm, coordinates, group, head, max_pool
-from pcrobust.ordering import take
-from pcrobust.sampling import resize
 
 _NO_COLOUR = 0.4  # what the coloured backbones were given for clouds without colour
 _POINTS_IN_CACHE = 4096  # with fixed statistics, a few clouds at a time are encoded several times faster on the CPU

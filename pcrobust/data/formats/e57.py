@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pcrobust._checks import require
-from pcrobust._storage import FileFault
+from pcrobust._core.checks import require
+from pcrobust._core.storage import FileFault
 from pcrobust.data.scan import XYZ, Fields, Scan, check_count, holds, narrowed
 
 _CARTESIAN = ("cartesianX", "cartesianY", "cartesianZ")

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pcrobust._checks import require
+from pcrobust._core.checks import require
 from pcrobust.data.scan import COLOURS, XYZ, Fields, Scan, check_count, cut_short, holds, scalar_fields
 
 

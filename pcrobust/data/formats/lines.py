@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pcrobust._storage import FileFault
+from pcrobust._core.storage import FileFault
 from pcrobust.data.scan import Scan
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pcrobust._storage import FileFault
+from pcrobust._core.storage import FileFault
 from pcrobust.data.formats.lines import Lines, as_utf8, decode, number_rows, split_lines
 from pcrobust.data.scan import COLOURS, XYZ, Scan, check_count, cut_short, scalar_fields
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pcrobust._checks import require
-from pcrobust._storage import FileFault
+from pcrobust._core.checks import require
+from pcrobust._core.storage import FileFault
 from pcrobust.data.formats.lines import as_utf8, number_rows, split_lines
 from pcrobust.data.scan import (
     COLOURS,

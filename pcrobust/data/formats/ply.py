@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pcrobust._storage import FileFault
+from pcrobust._core.storage import FileFault
 from pcrobust.data.formats.lines import as_utf8
 from pcrobust.data.formats.meshes import Mesh
 from pcrobust.data.scan import XYZ, Fields, Scan, as_records, check_count, holds, narrowed, scalar_fields, xyz_first

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from pcrobust._checks import MAX_COORDINATE
-from pcrobust._storage import FileFault
+from pcrobust._core.checks import MAX_COORDINATE
+from pcrobust._core.storage import FileFault
 from pcrobust.data.scan import COLOURS, XYZ, Fields, Scan, check_count, holds, numbered_fields
 
 _KITTI = (*XYZ, "intensity")

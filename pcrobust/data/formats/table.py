@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pcrobust._storage import FileFault
+from pcrobust._core.storage import FileFault
 from pcrobust.data.formats.lines import Lines, decode, split_lines
 from pcrobust.data.scan import Fields, axis_of, check_count, find_axes, numbered_fields, scalar_fields, xyz_first
 

@@ -1,0 +1,1 @@
+"""Input checks, `Clouds`, seeds, threads, atomic files and processes."""

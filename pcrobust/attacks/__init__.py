@@ -1,0 +1,1 @@
+"""Universal attacks and backdoors."""

@@ -1,0 +1,93 @@
+"""Backdoors planted through the training set: PointPBA-I and PointCBA (Li et al. 2021)."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from pcrobust._adapter.arguments import channels_last
+from pcrobust._adapter.classifier import Classifier, Model
+from pcrobust._core.checks import as_batch, check_int, check_real
+from pcrobust._core.seeds import resolve_seed, seeded_globals
+from pcrobust.attacks.triggers import Trigger
+from pcrobust.data.batches import as_dataset, as_labels, batches, fetch, is_stream
+from pcrobust.geometry.sampling import fibonacci_sphere, resize
+from pcrobust.geometry.transforms import rotation, transform
+
+_TURNS = 32
+_LARGEST_TURN = math.radians(25)
+
+
+def sphere_trigger(count: int = 30, *, radius: float = 0.05, centre: Sequence[float] = (0.5, 0.5, 0.5)) -> Trigger:
+    """The backdoors' interaction trigger: a small sphere of `count` points."""
+    points = torch.tensor(centre) + check_real(radius, "radius") * fibonacci_sphere(
+        check_int(count, "count", 1, 100_000)
+    )
+    return Trigger(points, None, {"shape": "sphere", "budget": count, "saw_defense": False})
+
+
+class Poisoned(Dataset[tuple[Tensor, int]]):
+    """`data` with the trigger in the clouds numbered `indices`. They keep their size, so batches still stack."""
+
+    def __init__(self, data: Any, trigger: Callable[[Tensor], Tensor], target: int, turns: dict[int, Tensor]) -> None:
+        self.data, self.trigger, self.target, self._turns = data, trigger, target, turns
+        self.indices, self.classes = sorted(turns), getattr(data, "classes", None)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        index = range(len(self))[index]
+        points, label = self.data[index][:2]
+        if index not in self._turns:
+            return torch.as_tensor(points), int(as_labels(label))
+        batch, first = channels_last(points, name=f"data[{index}]")
+        cloud, count = transform(batch.points, self._turns[index]), batch.points.shape[1]
+        added = self.trigger(cloud.clone()).shape[1] - count
+        poisoned = self.trigger(resize(cloud, max(count - added, 1)))[0]
+        return poisoned.T.contiguous() if first else poisoned, self.target
+
+
+def poison(
+    data: Any,
+    trigger: Callable[[Tensor], Tensor],
+    target: int,
+    *,
+    rate: float | None = None,
+    clean_label: bool = False,
+    surrogate: Model | None = None,
+    seed: int | None = None,
+) -> Poisoned:
+    """A Dataset that teaches a model to answer `target` whenever it sees `trigger`, a function of a (B,N,C) batch.
+
+    By default this is PointPBA-I: 5% of the clouds, from other classes, get the trigger and the target's label. With
+    `clean_label` it is PointCBA: half of the target's own clouds get the trigger, and no label changes. Given a
+    `surrogate` classifier, each of those is first turned, by at most 25° an axis, to look least like its class.
+    """
+    data, target = as_dataset(data), check_int(target, "target", 0)
+    if is_stream(data) or not callable(trigger):
+        raise TypeError("poison needs data that can be indexed, such as loader.dataset, and a callable trigger")
+    if surrogate is not None and not clean_label:
+        raise ValueError("surrogate only serves clean_label=True")
+    rate = check_real((0.5 if clean_label else 0.05) if rate is None else rate, "rate", 0, 1)
+    generator = torch.Generator().manual_seed(resolve_seed(seed))
+    with seeded_globals(0):
+        labels = torch.cat([batch.labels.cpu() for batch in batches(data, 256)])
+        example = fetch(data, [0]).stacked().clone()
+        as_batch(trigger(example.clone()), "the result of trigger")
+    eligible = ((labels == target) == clean_label).nonzero()[:, 0]
+    if not len(eligible):
+        raise ValueError(f"data has no cloud {'of' if clean_label else 'outside'} the target class {target} to poison")
+    count = math.ceil(rate * len(eligible if clean_label else labels))
+    chosen = eligible[torch.randperm(len(eligible), generator=generator)[:count]].tolist()
+    turns = dict.fromkeys(chosen, torch.eye(3))
+    if surrogate is not None:
+        classifier = Classifier.discover(surrogate, example[0], None, None)
+        for index in chosen:
+            options = rotation((torch.rand(_TURNS, 3, generator=generator) * 2 - 1) * _LARGEST_TURN)
+            views = transform(fetch(data, [index]).stacked().expand(_TURNS, -1, -1), options)
+            turns[index] = options[int(classifier.log_probs(list(views), [0] * _TURNS)[:, target].argmin())]
+    return Poisoned(data, trigger, target, turns)

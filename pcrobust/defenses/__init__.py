@@ -1,0 +1,1 @@
+"""`defend`, and the steps that need a model."""

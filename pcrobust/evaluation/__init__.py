@@ -1,0 +1,1 @@
+"""`evaluate`, its suites and its reports."""

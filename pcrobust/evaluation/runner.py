@@ -1,0 +1,202 @@
+"""`evaluate`: several models on the same corrupted inputs."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pcrobust._adapter.classifier import Classifier, Model, check_model, repeatable
+from pcrobust._core import processes
+from pcrobust._core.checks import check_choice, check_int
+from pcrobust._core.seeds import derive_seed, resolve_seed
+from pcrobust._core.storage import PathLike
+from pcrobust._version import __version__
+from pcrobust.corruptions.catalogue import SEVERITIES, SUITES
+from pcrobust.data.batches import Labelled, as_dataset, batches, fetch, is_stream, length
+from pcrobust.data.datasets import load_dataset
+from pcrobust.data.official import PUBLISHED_DGCNN, OfficialSuite
+from pcrobust.data.releases import MODELNET40_CLASSES
+from pcrobust.evaluation.checkpoint import Checkpoint
+from pcrobust.evaluation.report import Report
+from pcrobust.evaluation.scoring import Scorer, Tally
+from pcrobust.evaluation.suites import Suite, apply
+
+
+def evaluate(
+    models: Model | Mapping[str, Model],
+    data: Any,
+    suite: Any = None,
+    *,
+    severities: Sequence[int] | str = SEVERITIES,
+    limit: int | None = None,
+    baseline: str | None = None,
+    preprocess: Callable[[Tensor], Any] | None = None,
+    classes: Sequence[str] | Sequence[int] | None = None,
+    batch_size: int = 64,
+    seed: int | None = 0,
+    checkpoint: PathLike | None = None,
+    progress: bool = True,
+    channels_first: bool | None = None,
+    forward: Model | None = None,
+) -> Report:
+    """Score each model on the same seeded inputs, whose points are shuffled. Data is read one batch at a time.
+
+    Args:
+        models: a model, or a mapping of names to models.
+        data: a Dataset or DataLoader of (points, label), a pair (points, labels), or a folder for `load_dataset`.
+        suite: `"modelnet-c"`, `"modelnet40-c"`, `"scanobjectnn-c"`, or a mapping of names to triggers, corruption
+            names or functions of a channels-last batch. By default, an official folder's own, or else ModelNet-C.
+        severities: every cloud is scored at each of these. With `"mixed"` it is scored at one, in turn.
+        limit: use only so many clouds, drawn evenly where the data can be indexed.
+        baseline: the model that mCE divides by. By default, the published DGCNN for official files, else the first.
+        preprocess: applied to each channels-last batch after the corruption.
+        classes: the model's class order, as the data's class names or numbers.
+        checkpoint: a file that records progress. If it exists, the run resumes from it, or refuses it as another
+            run's.
+    """
+    models = dict(models) if isinstance(models, Mapping) else {"model": models}
+    if not models or not all(isinstance(name, str) for name in models):
+        raise ValueError("models must be a model, or a non-empty mapping from names to models")
+    for model in models.values():
+        check_model(model)
+    if baseline is not None:
+        check_choice(baseline, "baseline", models)
+    data = as_dataset(load_dataset(data) if isinstance(data, str | os.PathLike) else data)
+    batch_size, limit = check_int(batch_size, "batch_size"), None if limit is None else check_int(limit, "limit")
+    world, shared_seed = processes.join(), torch.tensor(resolve_seed(seed) % 2**63)
+    world.share_([shared_seed])
+    plan = Suite.of(suite, severities, data, int(shared_seed))
+    with repeatable(plan.seed):
+        first = next(batches(data, 1)).clouds[0]
+        example = first if preprocess is None else apply(preprocess, [first], "preprocess")[0]
+    classifiers = [Classifier.discover(model, example, channels_first, forward) for model in models.values()]
+    widths = [classifier.log_probs([example], [0]).shape[1] for classifier in classifiers]
+    names = list(getattr(getattr(data, "dataset", data), "classes", None) or ())
+    classes, notes = (classes, []) if classes is not None else _guess_classes(names, widths)
+    scorer = Scorer(classifiers, plan, preprocess, _class_order(classes, names), is_recorded=checkpoint is not None)
+    record_file = None if checkpoint is None else Checkpoint(checkpoint, models.values())
+
+    from tqdm.auto import tqdm
+
+    total = min(filter(None, (length(data), limit)), default=None)
+    with tqdm(desc="evaluate", unit="cloud", total=total, disable=not progress or world.rank > 0) as bar:
+        tally = _score(scorer, _numbered_batches(data, batch_size, limit, plan.seed), world, record_file, bar.update)
+    notes = [*plan.notes(), *notes, *_near_chance(dict(zip(models, widths)), len(names), tally)]
+    return _report(list(models), plan, tally, baseline, first, notes)
+
+
+def _score(
+    scorer: Scorer,
+    pending: Iterator[tuple[Callable[[], Labelled], int, list[int]]],
+    world: processes.World,
+    checkpoint: Checkpoint | None,
+    advance: Callable[[int], Any],
+) -> Tally:
+    """The ranks take a batch each, and then add up their counts."""
+    shape = len(scorer.classifiers), len(scorer.suite.conditions)
+    tally = Tally.empty(*shape)
+    while turn := list(islice(pending, world.size)):
+        own = Tally.empty(*shape)
+        for read, start, indices in turn[world.rank : world.rank + 1]:
+            with repeatable(derive_seed(scorer.suite.seed, start)):  # a Dataset may draw its points at random
+                batch = read()
+            is_counted = checkpoint is not None and checkpoint.has_counted(len(tally.inputs) + world.rank)
+            own = scorer.score(batch, start, indices, only_inputs=is_counted)
+        for part, (_, _, indices) in zip(world.gather(own), turn):
+            tally.add(part)
+            advance(len(indices))
+            if checkpoint:
+                checkpoint.follow(tally)
+        if checkpoint and world.rank == 0:
+            checkpoint.save(tally)
+    if checkpoint:
+        checkpoint.follow(tally, is_last=True)
+    return tally
+
+
+def _guess_classes(names: Sequence[str], widths: Sequence[int]) -> tuple[Sequence[str] | None, list[str]]:
+    """The model's class order, and a note. Alphabetical numbers of a few classes mean nothing to a model of more."""
+    if not names or set(widths) == {len(names)}:
+        return None, []
+    if set(widths) == {40} and {str(name).lower() for name in names} < set(MODELNET40_CLASSES):
+        note = "The data has some of ModelNet40's classes, and the model is taken to use ModelNet40's order."
+        return MODELNET40_CLASSES, [note]
+    return None, [f"The data has {len(names)} classes and the model {widths[0]}; give its class order (classes=)."]
+
+
+def _near_chance(widths: Mapping[str, int], named: int, tally: Tally) -> Iterator[str]:
+    """A note for each model that seems to guess. It scores `widths` classes, and the data has `named` ones."""
+    for row, (name, width) in enumerate(widths.items()):
+        accuracy = 1 - int(tally.errors[row, 0, 0]) / tally.clouds
+        if accuracy < 1 / min(width, max(named, 3) if named else width) + 0.15:
+            yield (
+                f"{name}: clean accuracy, {accuracy:.0%}, is near chance. Check that its weights are loaded, "
+                "the up axis and the scale that it was trained on (preprocess=), and its class order (classes=)."
+            )
+
+
+def _numbered_batches(
+    data: Any, size: int, limit: int | None, seed: int
+) -> Iterator[tuple[Callable[[], Labelled], int, list[int]]]:
+    """How to read each batch, the count of clouds before it, and their indices. A rank only reads its own."""
+    if not is_stream(data):
+        chosen = min(limit or len(data), len(data))
+        for start in range(0, chosen, size):
+            indices = [place * len(data) // chosen for place in range(start, min(start + size, chosen))]
+            yield (lambda indices=indices: fetch(data, indices)), start, indices  # type: ignore[misc]
+        return
+    stream = batches(data, size)
+    for start in count(0, size):
+        with repeatable(derive_seed(seed, start)):  # a shuffling loader then shuffles alike on every rank and run
+            batch = next(stream, None) if limit is None or start < limit else None
+        if batch is None:
+            return
+        batch = Labelled(*(part[: None if limit is None else limit - start] for part in batch))  # type: ignore[arg-type]
+        yield (lambda batch=batch: batch), start, list(range(start, start + len(batch.labels)))  # type: ignore[misc]
+
+
+def _class_order(classes: Sequence[str] | Sequence[int] | None, names: Sequence[str]) -> Tensor | None:
+    """The data's label for each of the model's outputs, or -1 for a class that the data lacks."""
+    if classes is None:
+        return None
+    if isinstance(classes, str) or len(set(classes)) != len(classes):
+        raise ValueError(f"classes must list each of the model's classes once, got {classes!r:.80}")
+    if not any(isinstance(item, str) for item in classes):
+        return torch.tensor([check_int(item, "classes", 0) for item in classes])
+    names = [str(name).lower() for name in names]
+    given = [str(name).strip().lower() for name in classes]
+    if not names or set(names) - set(given):
+        problem = f"lacks {sorted(set(names) - set(given))}" if names else "has names, but data has none; give numbers"
+        raise ValueError(f"classes must hold every class of the data, and it {problem}")
+    return torch.tensor([names.index(name) if name in names else -1 for name in given])
+
+
+def _report(
+    names: list[str], suite: Suite, tally: Tally, baseline: str | None, cloud: Tensor, notes: list[str]
+) -> Report:
+    official = isinstance(suite.data, OfficialSuite) and list(suite.conditions.values())[1:] == list(
+        SUITES[suite.data.name]
+    )
+    complete = official and suite.trials(list(suite.conditions)[1]) == 5 and tally.clouds == len(suite.data)
+    published = (
+        PUBLISHED_DGCNN.get(suite.name if suite.name in SUITES else suite.data.name)
+        if complete and not baseline
+        else None
+    )
+    radius = float((cloud[:, :3] - cloud[:, :3].mean(0)).float().norm(dim=1).max())
+    if any(map(suite.is_graded, suite.conditions)) and not official and not 0.5 < radius < 2:
+        notes.append(f"The corruptions are sized for the unit sphere, but the first cloud has radius {radius:.3g}.")
+    return Report(
+        models=names,
+        conditions=list(suite.conditions),
+        trials=[suite.trials(name) for name in suite.conditions],
+        clouds=tally.clouds,
+        baseline="the published DGCNN" if published else baseline or names[0],
+        published=published,
+        details={**suite.details(), "pcrobust": __version__, "torch": str(torch.__version__)},
+        notes=notes,
+        **tally.lists(),
+    )

@@ -1,0 +1,134 @@
+"""The inputs of an evaluation: each condition of a suite, as a function from a clean batch to what the models see."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pcrobust._adapter.classifier import by_size
+from pcrobust._core.checks import as_batch, check_choice, check_int
+from pcrobust.attacks.triggers import Trigger
+from pcrobust.corruptions import visibility
+from pcrobust.corruptions.catalogue import CORRUPTIONS, SUITES, corrupt
+from pcrobust.data.batches import fetch
+from pcrobust.data.official import OfficialSuite
+from pcrobust.evaluation.report import CLEAN
+
+
+def apply(function: Callable[[Tensor], Any], clouds: Sequence[Tensor], name: str) -> list[Tensor]:
+    """Call a user's function on batches of equal clouds. It gets copies, since it may write into them."""
+    results: dict[int, Tensor] = {}
+    for positions, batch in by_size(clouds):
+        output = function(batch)
+        parts = output if isinstance(output, list) else [output]
+        changed = [cloud for part in parts for cloud in as_batch(part, f"the result of {name}").points]
+        if len(changed) != len(positions):
+            raise ValueError(
+                f"{name} got a batch of {len(positions)} clouds, and must return as many, not {len(changed)}"
+            )
+        results.update(zip(positions, changed))
+    return [results[position] for position in range(len(clouds))]
+
+
+@dataclass
+class Suite:
+    name: str
+    conditions: dict[str, Any]  # to a corruption's name, a callable, or None for clean
+    severities: Sequence[int] | str
+    data: Any
+    seed: int
+
+    @classmethod
+    def of(cls, suite: Any, severities: Sequence[int] | str, data: Any, seed: int) -> "Suite":
+        if isinstance(severities, str):
+            check_choice(severities, "severities, unless they are numbers,", ["mixed"])
+        else:
+            listed = severities if isinstance(severities, Sequence) else [severities]
+            severities = sorted({check_int(severity, "severities", 1, 5) for severity in listed})
+            check_int(len(severities), "the number of severities")
+        official = isinstance(data, OfficialSuite)
+        suite = (data.name if official else "modelnet-c") if suite is None else suite
+        if isinstance(suite, str):
+            check_choice(suite, "suite, unless it is a mapping,", [*SUITES, *CORRUPTIONS])
+        elif not isinstance(suite, Mapping | list | tuple):
+            raise TypeError(
+                f"suite must be a name, or a mapping such as {{'mine': corruption}}, not {type(suite).__name__}"
+            )
+        names = SUITES.get(suite, [suite]) if isinstance(suite, str) else suite
+        conditions = dict(suite) if isinstance(suite, Mapping) else {name: name for name in names}
+        for name, condition in conditions.items():
+            if not isinstance(name, str) or name == CLEAN:
+                raise ValueError(f"the names in suite must be strings other than {CLEAN!r}, got {name!r}")
+            if not callable(condition):
+                check_choice(
+                    condition, f"suite[{name!r}], unless it is callable,", data.corruptions if official else CORRUPTIONS
+                )
+        result = cls(
+            suite if isinstance(suite, str) else "own suite", {CLEAN: None, **conditions}, severities, data, seed
+        )
+        if official:  # a partial download is found now, not after an hour
+            for name in filter(result.is_graded, conditions):
+                for severity in range(1, 6) if isinstance(severities, str) else severities:
+                    data.corrupted(conditions[name], severity)
+        return result
+
+    def is_graded(self, name: str) -> bool:
+        return isinstance(self.conditions[name], str)
+
+    def trials(self, name: str) -> int:
+        return len(self.severities) if self.is_graded(name) and not isinstance(self.severities, str) else 1
+
+    def levels(self, name: str, indices: Tensor) -> Tensor:
+        """The severity (trials, B) of each version of the clouds numbered `indices`. 0 stands for none."""
+        if not self.is_graded(name):
+            return torch.zeros_like(indices)[None]
+        mixed = isinstance(self.severities, str)
+        return (indices % 5 + 1)[None] if mixed else torch.tensor(self.severities)[:, None].expand(-1, len(indices))
+
+    def inputs(self, name: str, severity: int, clouds: Sequence[Tensor], indices: Sequence[int]) -> list[Tensor]:
+        condition = self.conditions[name]
+        if condition is None:
+            return list(clouds)
+        if callable(condition):
+            return apply(condition, clouds, f"suite[{name!r}]")
+        if isinstance(self.data, OfficialSuite):
+            return list(fetch(self.data.corrupted(condition, severity), indices).clouds)
+        if self._ray_cast(condition):
+            meshes = map(self.data.mesh, indices)
+            return [
+                corrupt(cloud, condition, severity, seed=self.seed, mesh=mesh) for cloud, mesh in zip(clouds, meshes)
+            ]
+        return apply(lambda batch: corrupt(batch, condition, severity, seed=self.seed), clouds, condition)
+
+    def _ray_cast(self, condition: str) -> bool:
+        return condition in visibility.CORRUPTIONS and getattr(self.data, "has_meshes", False)
+
+    def notes(self) -> list[str]:
+        notes = []
+        for name, condition in self.conditions.items():
+            if isinstance(condition, Trigger):
+                saw = {True: "saw", False: "did not see", None: "may have seen"}[condition.record.get("saw_defense")]
+                notes.append(f"{name}: the attacker {saw} the defense.")
+            elif (
+                self.is_graded(name)
+                and condition in visibility.CORRUPTIONS
+                and not isinstance(self.data, OfficialSuite)
+            ):
+                how = (
+                    "ray casting on the meshes"
+                    if self._ray_cast(condition)
+                    else "hidden-point removal, for lack of meshes"
+                )
+                notes.append(f"{name}: by {how}.")
+        return notes
+
+    def details(self) -> dict[str, Any]:
+        return {
+            "suite": self.name,
+            "source": "official files" if isinstance(self.data, OfficialSuite) else "generated",
+            "severities": self.severities if isinstance(self.severities, str) else ", ".join(map(str, self.severities)),
+            "seed": self.seed,
+            "attacks": {name: item.record for name, item in self.conditions.items() if isinstance(item, Trigger)},
+        }

@@ -1,0 +1,1 @@
+"""Neighbours, sampling, graphs, segments, local planes and transforms."""

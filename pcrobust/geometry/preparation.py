@@ -1,0 +1,76 @@
+"""From a raw scan to what a model was trained on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pcrobust._core.checks import MAX_POINTS, Points, as_batch, check_choice, check_int
+from pcrobust.geometry.graph import components
+from pcrobust.geometry.sampling import resize
+from pcrobust.geometry.surface import NEIGHBORS, Surface
+from pcrobust.geometry.transforms import to_unit_sphere, transform, with_xyz
+
+Direction = str | Sequence[float]
+
+# Rotations to Y up. That of Z is the one between ModelNet's meshes and its clouds, and that of -Y suits a camera.
+AXES = {
+    "x": [[0, 1, 0], [1, 0, 0], [0, 0, -1]],
+    "y": [[1, 0, 0], [0, 1, 0], [0, 0, 1]],
+    "z": [[-1, 0, 0], [0, 0, 1], [0, 1, 0]],
+    "-x": [[0, -1, 0], [1, 0, 0], [0, 0, 1]],
+    "-y": [[1, 0, 0], [0, -1, 0], [0, 0, -1]],
+    "-z": [[1, 0, 0], [0, 0, 1], [0, -1, 0]],
+}
+
+
+def _to_y_up(up: Direction, name: str) -> Tensor:
+    """For a vector, the rotation of its nearest axis, and then the smallest one that does the rest."""
+    rotations = torch.tensor(list(AXES.values()), dtype=torch.float64)
+    if isinstance(up, str):
+        check_choice(up := up.lower().removeprefix("+"), f"{name}, unless it is a vector,", AXES)
+        return rotations[list(AXES).index(up)]
+    vector = torch.as_tensor(up, dtype=torch.float64, device="cpu")
+    if vector.shape != (3,) or not 0 < vector.norm() < torch.inf:
+        raise ValueError(f"{name} must be an axis such as 'z' or '-y', or a vector of three numbers, got {up!r}")
+    nearest = rotations[(rotations[:, :, 1] @ vector).argmax()]
+    vector, y = vector @ nearest / vector.norm(), rotations[1, 1]
+    turn = vector.outer(y) - y.outer(vector)
+    return nearest @ (rotations[1] + turn + turn @ turn / (1 + vector[1]))
+
+
+def up_rotation(up: Direction, to: Direction = "y") -> Tensor:
+    return _to_y_up(up, "up") @ _to_y_up(to, "to").T
+
+
+def prepare(points: Points, *, up: Direction = "y", to: Direction = "y", size: int = 1024) -> Any:
+    """Ready a scan for a model: upright, centred, in the unit sphere, with `size` points, as float32.
+
+    Centring happens in float64, so georeferenced scans keep their detail. Outliers far outside the object are dropped,
+    since they would shrink it. Other channels are carried along, and normals turn.
+
+    Args:
+        up: the scan's up direction, as an axis or a vector. Most scanners and CAD programs use `"z"`, and depth
+            cameras `"-y"`.
+        to: the model's. The usual ModelNet40 clouds use `"y"`.
+    """
+    batch, size, turn = as_batch(points), check_int(size, "size", 1, MAX_POINTS), up_rotation(up, to)
+    clouds = []
+    for cloud in batch.points.double():
+        cloud = resize(cloud, min(len(cloud), max(4096, 2 * size)))
+        cloud = resize(cloud[torch.from_numpy(~_far_out(Surface(cloud))).to(cloud.device)], size)
+        cloud = with_xyz(cloud, cloud[:, :3] - cloud[0, :3])  # so that equal points become exactly zero
+        clouds.append(to_unit_sphere(transform(cloud, turn)).float())
+    return batch.restore(torch.stack(clouds))
+
+
+def _far_out(surface: Surface) -> np.ndarray:
+    """Beyond the bulk of the cloud, and either alone or in a tiny group. A thin part that reaches out is neither."""
+    if not surface.usable:
+        return np.zeros(len(surface.inverse), bool)
+    radii = np.linalg.norm(surface.xyz - np.median(surface.xyz, 0), axis=1)
+    bulk = np.quantile(radii, 0.9)
+    labels = components(surface.neighbors, NEIGHBORS, surface.distances[:, 1] < max(3 * surface.spacing, 0.15 * bulk))
+    return ((radii > 1.2 * bulk) & (np.bincount(labels)[labels] < 0.03 * len(surface)))[surface.inverse]

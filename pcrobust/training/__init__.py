@@ -1,0 +1,1 @@
+"""`fit`, augmentation, PSFT and its baselines."""

@@ -1,0 +1,201 @@
+"""PSFT (Li, Ma and Yin): point selection, prompts and a feature filter around a frozen transformer."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pcrobust._adapter.classifier import Classifier, by_size
+from pcrobust._adapter.outputs import log_probabilities, stack_scores
+from pcrobust._core.checks import as_batch, check_choice, widen
+from pcrobust.defenses.refocus import influence, least_influential, thin_by_influence
+from pcrobust.geometry.masks import apply_mask
+from pcrobust.models import PointNet
+from pcrobust.models.layers import EdgeEncoder, max_pool
+from pcrobust.models.transformer import pool_tokens
+from pcrobust.repairs.strays import stray_select
+from pcrobust.training.token_filter import FeatureFilter
+from pcrobust.training.tuning import Backbone, Tuned
+
+
+class PromptGenerator(nn.Module):
+    """One prompt (B,depth,width) for each layer: a shared EdgeConv descriptor, plus the layer's own token."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        narrow = min(width // 6 + 1, 64)
+        self.encoder = EdgeEncoder([narrow, narrow, 2 * narrow], width, k=16, dynamic=False)
+        self.gain = nn.Parameter(torch.full((width,), 0.1))  # a raw descriptor would drown the frozen tokens
+        self.layer_tokens = nn.Parameter(0.02 * torch.randn(depth, width))
+
+    def forward(self, points: Tensor) -> Tensor:
+        return self.gain * max_pool(self.encoder(points))[:, None] + self.layer_tokens
+
+
+class _SharedLoss(torch.autograd.Function):
+    """Returns the model's scores, and gives the selector's the cross-entropy that the caller gives to those.
+
+    That loss has the gradient w·(p − target). Where the target is zero it shows the weight w, and so the target.
+    """
+
+    @staticmethod
+    def forward(context: Any, scores: Tensor, selector_scores: Tensor) -> Tensor:
+        context.save_for_backward(scores, selector_scores)
+        return scores.clone()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        own, selectors = (widen(scores).softmax(-1) for scores in context.saved_tensors)
+        weight = (gradient / own.clamp(min=1e-30)).amax(-1, keepdim=True)
+        return gradient, gradient + weight * (selectors - own)
+
+
+class PSFT(Tuned):
+    """Make one with `psft`."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        num_classes: int,
+        selection: str | nn.Module | None,
+        prompts: bool,
+        token_filter: FeatureFilter | None,
+        filter_first: bool,
+        remove_strays: bool = False,
+        consult_selector: bool = False,
+        both_views: bool = False,
+    ) -> None:
+        super().__init__(backbone, num_classes)
+        self.prompts = PromptGenerator(backbone.width, len(backbone.blocks)) if prompts else None
+        self.filter, self.filter_first, self.selects = token_filter, filter_first, selection is not None
+        self.selector: nn.Module | None = PointNet(num_classes) if selection == "network" else None
+        if isinstance(selection, nn.Module):
+            self.selector = copy.deepcopy(selection).requires_grad_(False)
+            self.frozen.append("selector")
+        self.settings = {"selects": self.selects, "filter_first": filter_first}
+        self._selector_layout = None if isinstance(selection, nn.Module) else False  # a user's is found by trial
+        self.remove_strays, self.consult_selector, self.both_views = remove_strays, consult_selector, both_views
+        self._auxiliary: list[Tensor] = []
+
+    def run_block(self, depth: int, tokens: Tensor, context: Any) -> Tensor:
+        """Eq. 6: the layer's prompt goes in after the class token, and its output is dropped, so nothing grows."""
+        if context is None:
+            return super().run_block(depth, tokens, None)
+        prompted = torch.cat([tokens[:, :1], context[:, depth, None].to(tokens.dtype), tokens[:, 1:]], 1)
+        output = self.backbone.blocks[depth](prompted)
+        return output if depth == len(self.backbone.blocks) - 1 else torch.cat([output[:, :1], output[:, 2:]], 1)
+
+    def _filtered(self, tokens: Tensor, now: bool) -> Tensor:
+        return torch.cat([tokens[:, :1], self.filter(tokens[:, 1:])], 1) if now and self.filter else tokens
+
+    def classify(self, points: Tensor) -> Tensor:
+        """Class scores without selection."""
+        tokens, positions = self.backbone.embed(points)
+        prompts = None if self.prompts is None else self.prompts(points)
+        tokens = self.encode(self._filtered(tokens, self.filter_first), positions, prompts)
+        return self.head(pool_tokens(self._filtered(tokens, not self.filter_first)))
+
+    def _backbone_votes(self, points: Tensor) -> Tensor:
+        return Tuned.encode(self, *self.backbone.embed(points))[:, 1:].amax(1)
+
+    def scores(self, points: Tensor) -> Tensor:
+        if not self.selects:
+            return self.classify(points)
+        points = as_batch(points).points
+        if self.selector is not None and self._selector_layout is None:
+            self._selector_layout = Classifier.discover(self.selector, points[0].detach(), None, None).channels_first
+        sizes = [points.shape[1]] * len(points)
+        voter = Classifier(
+            self.selector or self._backbone_votes, bool(self._selector_layout), sizes=sizes, may_pad=True
+        )
+        if not self.training:
+            return self._predict(points, voter)
+        points = thin_by_influence(voter, points)
+        if self.selector is None or "selector" in self.frozen:
+            return self.classify(points)
+        selector_scores = self.selector(points)
+        self._auxiliary = [selector_scores.detach()]
+        return _SharedLoss.apply(self.classify(points), selector_scores)
+
+    def _predict(self, points: Tensor, voter: Classifier) -> Tensor:
+        """Selection helps against noise and clutter, but costs accuracy on thinned clouds, so others have a say too."""
+        clouds = apply_mask(points, stray_select(points)) if self.remove_strays else list(points)
+        selected = _refocused(voter, clouds)
+        classifier = Classifier(self.classify, sizes=voter.sizes, may_pad=True)
+        if not (self.both_views or self.consult_selector):
+            return stack_scores(classifier.run(selected))
+        scores = _opinion(classifier, [selected, clouds] if self.both_views else [selected])
+        if self.consult_selector:
+            second = _opinion(voter, [selected, clouds] if self.both_views else [clouds])
+            if scores.shape != second.shape:
+                raise ValueError(
+                    f"consult_selector needs a selector of the same {scores.shape[1]} classes, not {second.shape[1]}"
+                )
+            scores = scores.lerp(second.to(scores), 1 / 2 if self.both_views else 1 / 3)
+        return scores
+
+    def pop_auxiliary_scores(self) -> list[Tensor]:
+        """The selector's own class scores from the last training pass, for logging. It learns without them."""
+        scores, self._auxiliary = self._auxiliary, []
+        return scores
+
+
+def _opinion(classifier: Classifier, views: list[list[Tensor]]) -> Tensor:
+    """The mean log-probabilities over the views of each cloud."""
+    scores = torch.stack([stack_scores(classifier.run(clouds)) for clouds in views])
+    return log_probabilities(scores).mean(0).to(scores.dtype)
+
+
+def _refocused(voter: Classifier, clouds: list[Tensor]) -> list[Tensor]:
+    selected: dict[int, Tensor] = {}
+    for positions, batch in by_size(clouds):
+        keep = least_influential(batch, influence(voter, batch, positions).scores, "entropy")
+        selected.update(zip(positions, apply_mask(batch, keep)))
+    return [selected[position] for position in range(len(clouds))]
+
+
+def psft(
+    backbone: Backbone,
+    num_classes: int,
+    *,
+    selection: str | nn.Module | bool | None = "network",
+    prompts: bool = True,
+    filter: bool = True,
+    alpha: float = 0.5,
+    concentration: float = 0.5,
+    filter_first: bool = True,
+    train_norms: bool = False,
+    remove_strays: bool = True,
+    consult_selector: bool | None = None,
+    both_views: bool | None = None,
+) -> PSFT:
+    """A classifier around a frozen copy of `backbone`, to be trained with `fit`.
+
+    Args:
+        selection: whose votes select the points. `"network"` trains a small PointNet beside the model, and a trained
+            classifier is used as it is, frozen. `"backbone"` uses the backbone's own tokens. `False` selects nothing.
+        prompts: give each layer a prompt that is generated from the selected points.
+        filter: pass the patch tokens through a `FeatureFilter` with `alpha` and `concentration`.
+        filter_first: filter before the blocks, as the authors' code does, and not after them, as their text says.
+        train_norms: also train the backbone's layer norms, and its `pos_embed`, `cls_token` and `cls_pos` where it has
+            them, as the authors' code does. This is more accurate, and the adapter then holds them too.
+        remove_strays: at test, let `stray_select` come before the selection.
+        consult_selector: at test, let the selector's own class scores have a say. It is the default for
+            `"network"`. Turn it on for your own selector if that was trained on the same classes, in the same order.
+        both_views: at test, classify the cloud before and after the selection, and average the two. It takes a second
+            pass, and is the default with `remove_strays`.
+    """
+    chosen = None if selection is None or selection is False else "network" if selection is True else selection
+    if isinstance(chosen, str) or not isinstance(chosen, nn.Module | None):
+        check_choice(chosen, "selection, unless it is a classifier or False,", ("network", "backbone"))
+    if consult_selector and (chosen is None or chosen == "backbone"):
+        raise ValueError("consult_selector needs a selector: pass selection='network', or a trained classifier")
+    consult = chosen == "network" if consult_selector is None else consult_selector
+    width = getattr(backbone, "width", 1)
+    token_filter = FeatureFilter(width, alpha=alpha, concentration=concentration) if filter else None
+    at_test = remove_strays, consult, remove_strays if both_views is None else both_views
+    model = PSFT(backbone, num_classes, chosen, prompts, token_filter, filter_first, *at_test)
+    if train_norms:
+        model.thaw("pos_embed", "cls_token", "cls_pos", kinds=(nn.LayerNorm, nn.RMSNorm))
+    return model.ready()
