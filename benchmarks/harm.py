@@ -5,7 +5,7 @@ import torch
 from train import turn_about_up
 
 import pcrobust
-from pcrobust.geometry.ordering import take
+from pcrobust._core.clouds import take
 from pcrobust.geometry.preparation import up_rotation
 from pcrobust.geometry.transforms import to_unit_sphere
 

@@ -132,6 +132,14 @@ def harm_with_own_models():
         ]
 
 
+def segmentation():
+    report = common.load_result("segmentation")["report"]
+    yield ["mIoU", *report.models, "auto − plain"]
+    for kind in (*report.conditions, None):
+        gain = report.difference("plain", "auto", kind)
+        yield [kind or "mean", *(percent(report.accuracy(model, kind)) for model in report.models), change(gain)]
+
+
 def trigger_peers(name):
     found = [reports("triggers/{}-" + part).get(name) for part in ("peers", "multistep")]
     return {model: report for report in found if report for model in report.models}

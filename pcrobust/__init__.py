@@ -1,6 +1,7 @@
 """Robustness for 3D point-cloud classifiers: `defend` a trained model, and `evaluate` the gain."""
 
 from pcrobust import models
+from pcrobust._core.clouds import Clouds
 from pcrobust._version import __version__
 from pcrobust.attacks.backdoors import poison, sphere_trigger
 from pcrobust.attacks.triggers import Trigger
@@ -20,9 +21,9 @@ from pcrobust.defenses.wrapper import Defense, defend
 from pcrobust.demo import demo_model
 from pcrobust.evaluation.report import Estimate, Report
 from pcrobust.evaluation.runner import evaluate
-from pcrobust.geometry.graph import graph_laplacian
+from pcrobust.geometry.graph import graph_laplacian, knn
 from pcrobust.geometry.masks import apply_mask
-from pcrobust.geometry.neighbors import Neighbors, knn
+from pcrobust.geometry.neighbors import Neighbors
 from pcrobust.geometry.preparation import prepare
 from pcrobust.geometry.sampling import farthest_point_sample
 from pcrobust.geometry.segments import ball_segments, graph_wavelet_segments, graph_wavelets, voxel_segments
@@ -42,6 +43,7 @@ from pcrobust.training.tuning_baselines import fine_tune
 __all__ = [
     "Backbone",
     "CORRUPTIONS",
+    "Clouds",
     "Defense",
     "Estimate",
     "Explanation",

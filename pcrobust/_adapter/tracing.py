@@ -5,6 +5,7 @@ with where it came from, below the level of modules, functions and TorchScript.
 """
 
 import math
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,10 +14,12 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _AXIS_POOLS = {"max", "amax"}
 _WINDOW_POOLS = {"adaptive_max_pool2d", "max_pool2d_with_indices"}  # the 1-d pools arrive as these
+_SCATTER_POOLS = {"scatter_reduce", "scatter_reduce_", "index_reduce", "index_reduce_", "segment_reduce"}
+_EXTENSION_POOLS = {"scatter_max", "segment_max_csr", "segment_max_coo"}  # of torch_scatter
 _LAYERS = {"convolution", "addmm", "mm"}
 _LOOKUPS = {"index", "gather", "index_select"}
 _REORDERINGS = {"flip", "roll", "sort"}
@@ -55,19 +58,14 @@ def _tensors(values: Any) -> list[Tensor]:
     return [tensor for value in values for tensor in _tensors(value)] if isinstance(values, list | tuple) else []
 
 
-def _is_map(tensor: Tensor) -> bool:
-    """Whether it holds more than one vector for each cloud."""
-    return sum(size > 1 for size in tensor.shape[1:]) > 1
-
-
 class Trace(TorchDispatchMode):
-    def __init__(self, inputs: Tensor, count: int) -> None:
+    def __init__(self, inputs: Sequence[Tensor], batch: int, count: int, is_packed: bool) -> None:
         super().__init__()
-        self.batch, self.count = len(inputs), count
+        self.batch, self.count, self.is_packed = batch, count, is_packed
         self.layers: list[Layer] = []
         self._poolings: list[Pooling] = []
         self._origins: WeakKeyDictionary[torch.UntypedStorage, _Origin] = WeakKeyDictionary()
-        self._origins[inputs.untyped_storage()] = _Origin(frozenset(), False)
+        self._origins.update({tensor.untyped_storage(): _Origin(frozenset(), False) for tensor in inputs})
         self._unlinked: list[tuple[Site, Tensor]] = []
 
     def poolings_behind(self, scores: Tensor) -> list[Pooling]:
@@ -107,12 +105,13 @@ class Trace(TorchDispatchMode):
     def _follow(self, name: str, args: Any, output: Tensor, known: list[tuple[Tensor, _Origin]]) -> _Origin:
         poolings = frozenset[Pooling]().union(*(origin.poolings for _, origin in known))
         for tensor, origin in known:
-            if _is_map(tensor):  # a summary that is spread over the points again, as a T-Net's is, feeds no head
+            if self._is_map(tensor):  # a summary that is spread over the points again, as a T-Net's is, feeds no head
                 poolings &= origin.poolings
         resampled = any(origin.resampled for _, origin in known) or _resamples(name, args, output)
         site: Site | None = None
-        if name in _AXIS_POOLS or name in _WINDOW_POOLS:
-            site = self._pooling(name, args, output, resampled)
+        if name in _AXIS_POOLS | _WINDOW_POOLS | _SCATTER_POOLS | _EXTENSION_POOLS:
+            find = self._pooling if name in _AXIS_POOLS | _WINDOW_POOLS else self._scattered_pooling
+            site = find(name, args, output, resampled)
             if site:
                 self._poolings.append(site)
                 poolings = frozenset([site])
@@ -123,8 +122,28 @@ class Trace(TorchDispatchMode):
             self._unlinked.append((site, output))
         return _Origin(poolings, resampled)
 
+    def _is_map(self, tensor: Tensor) -> bool:
+        """Whether it holds more than one vector for each cloud."""
+        is_packed = self.is_packed and tensor.ndim > 1 and len(tensor) > self.batch
+        return is_packed or sum(size > 1 for size in tensor.shape[1:]) > 1
+
+    def _scattered_pooling(self, name: str, args: Any, output: Tensor, resampled: bool) -> Pooling | None:
+        """A maximum of packed rows for each cloud."""
+        if name in _SCATTER_POOLS and not {"amax", "max"} & {value for value in args if isinstance(value, str)}:
+            return None
+        source = max((tensor for tensor in _tensors(args) if tensor.is_floating_point()), key=Tensor.numel)
+        if output.ndim != 2 or len(output) != self.batch or len(source) <= self.batch:
+            return None
+        is_pointwise = len(source) == self.batch * self.count and not resampled
+        features = source.detach()
+        return Pooling(
+            output.shape, None, features.view(self.batch, self.count, -1) if is_pointwise else features, is_pointwise
+        )
+
     def _pooling(self, name: str, args: Any, output: Tensor, resampled: bool) -> Pooling | None:
         source = args[0]
+        if self.is_packed and source.ndim < 3:  # one cloud of several, in a loop
+            return None
         if name in _WINDOW_POOLS:
             axes = [axis for axis in range(source.ndim) if output.shape[axis] == 1 < source.shape[axis]]
         elif len(args) > 1 and not isinstance(args[1], Tensor):
@@ -163,29 +182,31 @@ def forget_plans(modules: Sequence[nn.Module]) -> bool:
 
 
 class Tap:
-    """Records the output of the layer that a user named."""
+    """Records the output of the layer that a user named, if any, during the last of this thread's `traces`."""
 
-    def __init__(self, modules: Sequence[nn.Module], layer: nn.Module | str) -> None:
-        parts = {name.replace("_orig_mod.", ""): part for module in modules for name, part in module.named_modules()}
-        found = [part for name, part in parts.items() if layer is part or layer == name]
-        if not found:
-            raise ValueError(f"layer must be a submodule of the model or the name of one: {list(parts)[1:]}")
-        self._layer = found[0]
-        self._outputs: list[tuple[Any, Any]] = []
+    def __init__(self, modules: Sequence[nn.Module], layer: nn.Module | str | None, traces: list[Trace]) -> None:
+        self._traces, self._thread = traces, threading.get_ident()
+        self._outputs: list[tuple[Trace, Any]] = []
+        self._layer = None if layer is None else _find_layer(modules, layer)
 
-    def __enter__(self) -> None:
-        self._hook = self._layer.register_forward_hook(self._record)
+    def __enter__(self) -> "Tap":
+        self._hook = None if self._layer is None else self._layer.register_forward_hook(self._record)
+        return self
 
     def __exit__(self, *error: Any) -> None:
-        self._hook.remove()
+        if self._hook:
+            self._hook.remove()
 
     def _record(self, module: nn.Module, inputs: Any, output: Any) -> None:
-        copied = output.clone() if isinstance(output, Tensor) else output  # an in-place activation may follow
-        self._outputs.append((_get_current_dispatch_mode(), copied))
+        if threading.get_ident() == self._thread:  # a copy, since an in-place activation may follow
+            self._outputs.append((self._traces[-1], output.clone() if isinstance(output, Tensor) else output))
 
-    def features(self, trace: Trace, channels_first: bool) -> Tensor:
+    def features(self, channels_first: bool) -> Tensor:
         """As (B,M,channels). Where the shape does not tell, the layer's type or else the model's layout does."""
+        trace = self._traces[-1]
         outputs = [output for during, output in self._outputs if during is trace]
+        if len(outputs) == 1 and getattr(outputs[0], "ndim", 0) == 2 and len(outputs[0]) == trace.batch * trace.count:
+            return outputs[0].unflatten(0, (trace.batch, trace.count))
         if len(outputs) != 1 or not isinstance(outputs[0], Tensor) or outputs[0].ndim < 3:
             found = [tuple(output.shape) if isinstance(output, Tensor) else type(output) for output in outputs]
             raise ValueError(f"layer must run once and return one feature map, but returned {found}; name another")
@@ -196,3 +217,11 @@ class Tap:
             channels_first = features.shape[2] == trace.count
         features = features.movedim(1, -1) if channels_first else features
         return features.flatten(2, -2).amax(2) if features.ndim > 3 else features
+
+
+def _find_layer(modules: Sequence[nn.Module], layer: nn.Module | str) -> nn.Module:
+    parts = {name.replace("_orig_mod.", ""): part for module in modules for name, part in module.named_modules()}
+    found = [part for name, part in parts.items() if layer is part or layer in (name, name.removeprefix("module."))]
+    if not found:
+        raise ValueError(f"layer must be a submodule of the model or the name of one: {list(parts)[1:]}")
+    return found[0]

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any
 
 
@@ -29,3 +29,19 @@ def map_nested(function: Callable[..., Any], *trees: Any, is_leaf: Callable[[Any
             object.__setattr__(record, field.name, inner(*(getattr(tree, field.name) for tree in trees)))
         return record
     return function(*trees)
+
+
+def is_graph(value: Any) -> bool:
+    """Whether it is a `Data` or `Batch` of PyTorch Geometric."""
+    return hasattr(value, "to_dict") and hasattr(value, "pos") and not isinstance(value, Mapping)
+
+
+def leaves_of(tree: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_nested(leaves.append, tree)
+    return leaves
+
+
+def with_leaves(tree: Any, leaves: Iterable[Any]) -> Any:
+    remaining = iter(leaves)
+    return map_nested(lambda _: next(remaining), tree)

@@ -12,6 +12,11 @@ Result = TypeVar("Result")
 _WORTH_A_THREAD = 2000  # points of work that repay starting one
 
 
+def has_kernels(values: torch.Tensor) -> bool:
+    """Whether a primitive runs its CPU kernel. On a GPU, and under a compiler or exporter, it runs as plain torch."""
+    return values.is_cpu and not torch.compiler.is_compiling()
+
+
 def parallel_map(function: Callable[[Item], Result], items: Sequence[Item], work: int) -> list[Result]:
     """Map over as many threads as torch uses. `work` is roughly the number of points handled in all."""
     threads = min(torch.get_num_threads(), len(items), work // _WORTH_A_THREAD)

@@ -1,20 +1,23 @@
 """Backdoors planted through the training set: PointPBA-I and PointCBA (Li et al. 2021)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pcrobust._adapter.arguments import channels_last
-from pcrobust._adapter.classifier import Classifier, Model
-from pcrobust._core.checks import as_batch, check_int, check_real
+from pcrobust._adapter.conventions import discover
+from pcrobust._adapter.modes import Model
+from pcrobust._core.checks import check_int, check_real
+from pcrobust._core.nested import is_graph
 from pcrobust._core.seeds import resolve_seed, seeded_globals
 from pcrobust.attacks.triggers import Trigger
-from pcrobust.data.batches import as_dataset, as_labels, batches, fetch, is_stream
-from pcrobust.geometry.sampling import fibonacci_sphere, resize
+from pcrobust.data.batches import as_dataset, as_labels, batches, class_name, fetch, is_stream, labels_of
+from pcrobust.geometry.following import apply
+from pcrobust.geometry.forms import read_clouds
+from pcrobust.geometry.sampling import fibonacci_sphere, resized
 from pcrobust.geometry.transforms import rotation, transform
 
 _TURNS = 32
@@ -29,7 +32,7 @@ def sphere_trigger(count: int = 30, *, radius: float = 0.05, centre: Sequence[fl
     return Trigger(points, None, {"shape": "sphere", "budget": count, "saw_defense": False})
 
 
-class Poisoned(Dataset[tuple[Tensor, int]]):
+class Poisoned(Dataset[Any]):
     """`data` with the trigger in the clouds numbered `indices`. They keep their size, so batches still stack."""
 
     def __init__(self, data: Any, trigger: Callable[[Tensor], Tensor], target: int, turns: dict[int, Tensor]) -> None:
@@ -39,16 +42,20 @@ class Poisoned(Dataset[tuple[Tensor, int]]):
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        index = range(len(self))[index]
-        points, label = self.data[index][:2]
+    def __getitem__(self, index: int) -> Any:
+        item = self.data[index := range(len(self))[index]]
+        is_pair = not (is_graph(item) or isinstance(item, Mapping))
         if index not in self._turns:
-            return torch.as_tensor(points), int(as_labels(label))
-        batch, first = channels_last(points, name=f"data[{index}]")
-        cloud, count = transform(batch.points, self._turns[index]), batch.points.shape[1]
-        added = self.trigger(cloud.clone()).shape[1] - count
-        poisoned = self.trigger(resize(cloud, max(count - added, 1)))[0]
-        return poisoned.T.contiguous() if first else poisoned, self.target
+            return (torch.as_tensor(item[0]), int(as_labels(item[1]))) if is_pair else item
+        form = read_clouds(torch.as_tensor(item[0]) if is_pair else item, None)
+        clouds = form.clouds.with_points(transform(form.clouds.points, self._turns[index]))
+        added = apply(self.trigger, clouds, "trigger").size - clouds.size
+        poisoned = form.edited(apply(self.trigger, resized(clouds, max(clouds.size - added, 1)), "trigger"))
+        if is_pair:
+            return poisoned, self.target
+        name = class_name(fetch(self.data, [index]))
+        poisoned[name] = item[name] * 0 + self.target
+        return poisoned
 
 
 def poison(
@@ -75,9 +82,9 @@ def poison(
     rate = check_real((0.5 if clean_label else 0.05) if rate is None else rate, "rate", 0, 1)
     generator = torch.Generator().manual_seed(resolve_seed(seed))
     with seeded_globals(0):
-        labels = torch.cat([batch.labels.cpu() for batch in batches(data, 256)])
-        example = fetch(data, [0]).stacked().clone()
-        as_batch(trigger(example.clone()), "the result of trigger")
+        labels = torch.cat([labels_of(batch).cpu() for batch in batches(data, 256)])
+        example = fetch(data, [0])
+        apply(trigger, example, "trigger")
     eligible = ((labels == target) == clean_label).nonzero()[:, 0]
     if not len(eligible):
         raise ValueError(f"data has no cloud {'of' if clean_label else 'outside'} the target class {target} to poison")
@@ -85,9 +92,10 @@ def poison(
     chosen = eligible[torch.randperm(len(eligible), generator=generator)[:count]].tolist()
     turns = dict.fromkeys(chosen, torch.eye(3))
     if surrogate is not None:
-        classifier = Classifier.discover(surrogate, example[0], None, None)
+        runner = discover(surrogate, example)
         for index in chosen:
             options = rotation((torch.rand(_TURNS, 3, generator=generator) * 2 - 1) * _LARGEST_TURN)
-            views = transform(fetch(data, [index]).stacked().expand(_TURNS, -1, -1), options)
-            turns[index] = options[int(classifier.log_probs(list(views), [0] * _TURNS)[:, target].argmin())]
+            views = fetch(data, [index]).subset([0] * _TURNS)
+            views = views.with_points(transform(views.points, options))
+            turns[index] = options[int(runner.log_probs(views)[:, target].argmin())]
     return Poisoned(data, trigger, target, turns)

@@ -5,16 +5,19 @@ from typing import Any
 
 from torch import Tensor
 
-from pcrobust._core.checks import Points, as_batch, widen
+from pcrobust._core.arguments import is_array
+from pcrobust._core.checks import as_batch, widen
+from pcrobust._core.clouds import take
 from pcrobust._core.storage import PathLike, load_tensors, save_tensors
+from pcrobust.geometry.following import apply
+from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.neighbors import nearest
-from pcrobust.geometry.ordering import take
 from pcrobust.geometry.transforms import append, with_xyz
 
 
 @dataclass(frozen=True, eq=False)
 class Trigger:
-    """Call it on channels-last clouds of any size and order.
+    """Call it on channels-last clouds of any size and order, or on a `Batch` or dict.
 
     Attributes:
         points: (M,3). They are added to the cloud, unless there are `shifts`.
@@ -26,7 +29,10 @@ class Trigger:
     shifts: Tensor | None = None
     record: dict[str, Any] = field(default_factory=dict)
 
-    def __call__(self, points: Points) -> Any:
+    def __call__(self, points: AnyClouds) -> Any:
+        if not is_array(points):
+            form = read_clouds(points)
+            return form.edited(apply(self, form.clouds, "the trigger"))
         batch = as_batch(points)
         own = widen(self.points).to(batch.xyz).expand(len(batch.points), -1, -1)
         if self.shifts is None:

@@ -9,13 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._adapter.classifier import Classifier, Model, check_model, unwrap
-from pcrobust._adapter.outputs import log_probabilities, stack_scores
-from pcrobust._core.checks import check_choice, check_int, check_real, widen
+from pcrobust._adapter.conventions import discover
+from pcrobust._adapter.modes import Model, check_model, unwrap
+from pcrobust._adapter.runner import Runner
+from pcrobust._core.checks import check_choice, check_int, check_real
+from pcrobust._core.clouds import Clouds
 from pcrobust._core.seeds import resolve_seed, seeded_globals
 from pcrobust.attacks.trigger_shapes import SHAPES, Shape, make_shape
 from pcrobust.attacks.triggers import Trigger
-from pcrobust.data.batches import as_dataset, batches, check_labels, length
+from pcrobust.data.batches import (
+    as_dataset,
+    batches,
+    check_labels,
+    class_names,
+    evened,
+    labelled_scores,
+    labels_of,
+    length,
+    with_labels_for,
+)
 
 _RESTARTS = 24  # where a compact trigger starts matters more than how it moves, so several places are tried
 
@@ -23,12 +35,10 @@ _RESTARTS = 24  # where a compact trigger starts matters more than how it moves,
 class _Objective:
     """The attacker's view of the model: a loss to raise, on a fresh batch at each step."""
 
-    def __init__(
-        self, classifier: Classifier, shape: Shape, clouds: Tensor, labels: Tensor, batch_size: int, seed: int
-    ) -> None:
-        self.classifier, self.shape, self.clouds, self.labels = classifier, shape, clouds, labels
+    def __init__(self, runner: Runner, shape: Shape, clouds: Clouds, batch_size: int, seed: int) -> None:
+        self.runner, self.shape, self.clouds = runner, shape, clouds
         self.batch_size, self.generator = batch_size, torch.Generator().manual_seed(seed)
-        xyz = widen(clouds[..., :3])
+        xyz = clouds.xyz
         self.centre = xyz.mean(1).median(0).values
         self.scale = (xyz - self.centre).norm(dim=-1).amax(1).median()
         self.moved = False
@@ -40,15 +50,16 @@ class _Objective:
         )
 
     def margins(self, free: Tensor, rows: Tensor) -> Tensor:
-        """By how much the best wrong class leads."""
-        attacked = self.trigger(free)(self.clouds[rows])
+        """By how much the best wrong class leads, on average over the points where each has a class."""
+        clouds = self.clouds.subset(rows.tolist())
+        attacked = clouds.with_points(self.trigger(free)(clouds.points))
         # Shuffled as in `evaluate`, since a model may favour the points that come first.
-        order = torch.from_numpy(np.random.default_rng(0).permutation(attacked.shape[1])).to(attacked.device)
-        answers = self.classifier.run(list(attacked.index_select(1, order)), [0] * len(rows))
-        log_probs = log_probabilities(stack_scores(answers))
-        check_labels(self.labels, log_probs.shape[1])
-        labels = self.labels[rows, None].to(log_probs.device)
-        return log_probs.scatter(1, labels, -1e30).amax(1) - log_probs.gather(1, labels)[:, 0]
+        order = torch.from_numpy(np.random.default_rng(0).permutation(attacked.size)).to(clouds.points.device)
+        output = labelled_scores(self.runner.run(attacked.take(order.expand_as(attacked.rows))))
+        log_probs, labels = output.log_probs, labels_of(output.clouds, output.is_per_point)
+        check_labels(labels, log_probs.shape[-1])
+        own = labels.clamp(min=0)[..., None]
+        return output.per_cloud(log_probs.scatter(-1, own, -1e30).amax(-1) - log_probs.gather(-1, own)[..., 0])
 
     def value(self, free: Tensor, count: int) -> float:
         """A smooth fooling rate on the first `count` clouds."""
@@ -149,12 +160,16 @@ def universal_attack(
     steps, batch_size, seed = check_int(steps, "steps"), check_int(batch_size, "batch_size"), resolve_seed(seed)
     data, samples = as_dataset(data), check_int(samples, "samples")
     with torch.inference_mode(False), torch.enable_grad():
+        with seeded_globals(seed), torch.no_grad():
+            example = next(batches(data, 1))
+            classes = len(class_names(data))
+            runner = discover(model, example, channels_first, forward, classes=classes)
+            data = with_labels_for(runner.run(example), data)
         with seeded_globals(seed):
             count = length(data)
             drawn = next(batches(data, samples, None if count is None else torch.randperm(count).tolist()))
-        classifier = Classifier.discover(model, drawn.clouds[0], channels_first, forward)
-        clouds = classifier.to_device(drawn.stacked()).detach().clone()
-        objective = _Objective(classifier, form, clouds, drawn.labels.clone(), batch_size, seed)
+        clouds = evened(drawn).to(runner.device)
+        objective = _Objective(runner, form, clouds.with_points(clouds.points.detach().clone()), batch_size, seed)
         starts = [form.start(objective.generator) for _ in range(1 if shape == "shift" else _RESTARTS)]
         free = max(starts, key=lambda start: objective.value(start, batch_size))
         path = _OPTIMIZERS[optimizer](objective, free, steps)

@@ -110,6 +110,14 @@ def lowest(values: ndarray, count: int) -> ndarray:
 
 
 @kernel
+def lowest_of_each(rows: ndarray, count: int) -> ndarray:
+    masks = np.empty(rows.shape, np.bool_)
+    for row in range(len(rows)):
+        masks[row] = lowest(rows[row], count)
+    return masks
+
+
+@kernel
 def carve(xyz: ndarray, first: ndarray, second: ndarray, sizes: ndarray, share: float) -> ndarray:
     """For each size in turn, remove `share` of that many points around a random one. `first` and `second` are lots."""
     keep, squared = np.ones(xyz.shape[:2], np.bool_), np.empty(xyz.shape[1])

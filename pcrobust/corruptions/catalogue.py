@@ -1,13 +1,17 @@
 """Benchmark corruptions by name."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from pcrobust._core.checks import Points, as_batch, check_choice, check_int, widen
+from pcrobust._core.arguments import is_array
+from pcrobust._core.checks import as_batch, check_choice, check_int, widen
 from pcrobust.corruptions import modelnet40_c, modelnet_c, visibility
 from pcrobust.corruptions.point_hashes import Draws
+from pcrobust.geometry.following import apply
+from pcrobust.geometry.forms import AnyClouds, read_clouds
 
 _CORRUPTIONS: dict[str, Callable[..., Tensor]] = {
     **modelnet_c.CORRUPTIONS,
@@ -25,11 +29,12 @@ CORRUPTIONS = tuple(_CORRUPTIONS)
 SEVERITIES = (1, 2, 3, 4, 5)
 
 
-def corrupt(points: Points, name: str, severity: int, *, seed: int | None = None, mesh: Any = None) -> Any:
+def corrupt(points: AnyClouds, name: str, severity: int, *, seed: int | None = None, mesh: Any = None) -> Any:
     """Corrupt clouds that fit the unit sphere, as ModelNet-C or ModelNet40-C does.
 
     Args:
-        points: (B,N,C) or (N,C). Counts of added or removed points are the benchmark's at N = 1,024, and scale with N.
+        points: (B,N,C), (N,C), or a `Batch` or dict, whose per-point values follow. Counts of added or removed points
+            are the benchmark's at N = 1,024, and scale with N.
         name: one of `pcrobust.CORRUPTIONS`.
         severity: 1 to 5.
         mesh: for `"occlusion"` and `"lidar"`, a `trimesh.Trimesh` in the cloud's frame, or a list with one a cloud,
@@ -39,8 +44,14 @@ def corrupt(points: Points, name: str, severity: int, *, seed: int | None = None
     torch.Size([1074, 3])
     """
     check_choice(name, "name", CORRUPTIONS)
+    if not is_array(points) and not isinstance(points, str):
+        form = read_clouds(points)
+        return form.edited(
+            apply(partial(corrupt, name=name, severity=severity, seed=seed, mesh=mesh), form.clouds, name)
+        )
     severity, batch = check_int(severity, "severity", 1, 5), as_batch(points)
-    clouds, extra = widen(batch.points).cpu(), []
+    clouds, extra = widen(batch.points), []
+    clouds = clouds.cpu() if name in visibility.CORRUPTIONS else clouds  # Qhull and Embree work on the host
     if mesh is not None:
         extra = [mesh if isinstance(mesh, list | tuple) else [mesh]]
         if name not in visibility.CORRUPTIONS or [hasattr(part, "faces") for part in extra[0]] != [True] * len(clouds):

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pcrobust._core.clouds import take
 from pcrobust.corruptions.point_hashes import Draws, kept, scaled_count
 from pcrobust.geometry import transforms
-from pcrobust.geometry.ordering import take
 from pcrobust.geometry.transforms import append, product, to_unit_box, transform, with_xyz
 
+_POINTS_AT_ONCE = 8192
 _LATTICE = 5  # control points along each axis of [-1, 1]³
 
 
@@ -43,21 +44,24 @@ def upsampling(points: Tensor, severity: int, draws: Draws) -> Tensor:
 
 def cutout(points: Tensor, severity: int, draws: Draws) -> Tensor:
     holes = (2, 3, 5, 7, 10)[severity - 1]
-    return kept(points, draws.holes(torch.full((len(points), holes), scaled_count(30, points))))
+    return kept(points, draws.holes(torch.full((len(points), holes), scaled_count(30, points), device=points.device)))
 
 
 def density(points: Tensor, severity: int, draws: Draws) -> Tensor:
-    return kept(points, draws.holes(torch.full((len(points), severity), scaled_count(100, points)), share=0.75))
+    return kept(
+        points,
+        draws.holes(torch.full((len(points), severity), scaled_count(100, points), device=points.device), share=0.75),
+    )
 
 
 def density_inc(points: Tensor, severity: int, draws: Draws) -> Tensor:
     """The original starts from twice the points that it returns. A smaller cloud thins its other parts instead."""
     count = points.shape[1]
     size = min(count, max(count // 2, 1024))
-    others = draws.holes(torch.full((len(points), severity), round(100 * size / 1024)))
+    others = draws.holes(torch.full((len(points), severity), round(100 * size / 1024), device=points.device))
     dense = kept(points, ~others) if not others.all() else points[:, :0]
     pool = max(1, (count - dense.shape[1]) * count // (2 * size))
-    candidates = (torch.from_numpy(draws.lots()) + others).topk(pool).indices
+    candidates = (draws.lots() + others).topk(pool).indices
     sparse = candidates.gather(1, draws.integers(pool, size - dense.shape[1]))
     return torch.cat([dense, take(points, sparse)], 1)
 
@@ -70,7 +74,11 @@ def rotation(points: Tensor, severity: int, draws: Draws) -> Tensor:
 
 def shear(points: Tensor, severity: int, draws: Draws) -> Tensor:
     slopes = draws.uniform(0.05 * (severity - 1), 0.05 * (severity + 1), 3, 3) * draws.signs(3, 3)
-    return to_unit_box(transform(points, torch.eye(3) + slopes * torch.tensor([[0, 0, 1], [1, 0, 1], [1, 0, 0]])))
+    return to_unit_box(
+        transform(
+            points, torch.eye(3, device=points.device) + slopes * slopes.new_tensor([[0, 0, 1], [1, 0, 1], [1, 0, 0]])
+        )
+    )
 
 
 def distortion(points: Tensor, severity: int, draws: Draws) -> Tensor:
@@ -85,11 +93,16 @@ def distortion(points: Tensor, severity: int, draws: Draws) -> Tensor:
 
 
 def _radial_distortion(points: Tensor, severity: int, draws: Draws, power: float) -> Tensor:
-    controls = torch.cartesian_prod(*[torch.linspace(-1, 1, _LATTICE, dtype=torch.float64)] * 3)
+    controls = torch.cartesian_prod(*[torch.linspace(-1, 1, _LATTICE, dtype=torch.float64, device=points.device)] * 3)
 
     def basis(xyz: Tensor) -> Tensor:
         return torch.cat(
-            [(torch.cdist(xyz, controls).square() + 0.25) ** power, torch.ones_like(xyz[..., :1]), xyz], -1
+            [
+                (torch.cdist(xyz, controls.expand(*xyz.shape[:-2], -1, -1)).square() + 0.25) ** power,
+                torch.ones_like(xyz[..., :1]),
+                xyz,
+            ],
+            -1,
         )
 
     at_controls = basis(controls)
@@ -97,7 +110,9 @@ def _radial_distortion(points: Tensor, severity: int, draws: Draws, power: float
     a, g = draws.uniform(-math.pi, math.pi, 2, len(controls)).double().unbind(1)
     moves = 0.025 * severity * torch.stack([a.cos() * g.sin(), a.sin() * g.sin(), g.cos()], -1)
     weights = system.inverse()[:, :-4] @ moves
-    return _moved(points, torch.stack([basis(cloud[:, :3].double()) @ w for cloud, w in zip(points, weights)]))
+    step = max(1, _POINTS_AT_ONCE // points.shape[1])  # each has a row of 129 doubles
+    shifts = [basis(part[..., :3].double()) @ own for part, own in zip(points.split(step), weights.split(step))]
+    return _moved(points, torch.cat(shifts))
 
 
 def distortion_rbf(points: Tensor, severity: int, draws: Draws) -> Tensor:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from pcrobust._core.clouds import take
 from pcrobust.corruptions.point_hashes import Draws, kept, scaled_count
-from pcrobust.geometry.ordering import take
 from pcrobust.geometry.transforms import append, rotation, to_unit_sphere, transform, with_xyz
 
 _MOST_CLUSTERS = 7

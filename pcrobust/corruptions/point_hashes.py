@@ -6,30 +6,42 @@ points or on its batch mates, and yet differs from cloud to cloud.
 
 import math
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._core.checks import to_host
 from pcrobust._core.seeds import resolve_seed
+from pcrobust._core.threads import has_kernels
+from pcrobust.corruptions import _hashes_in_torch
 
 
 class Draws:
-    """For one (B,N,C) batch on the CPU. With `each`, a draw is (B,N,...); otherwise it is (B,...)."""
+    """For one (B,N,C) batch, on its device. With `each`, a draw is (B,N,...); otherwise it is (B,...)."""
 
     def __init__(self, points: Tensor, seed: int | None) -> None:
-        from pcrobust.corruptions import _hash_kernels
-
-        self._kernels, self._xyz, self._used = _hash_kernels, np.ascontiguousarray(to_host(points)[..., :3]), 0
-        salts = np.array([resolve_seed(seed)] * len(self._xyz), np.uint64)
+        salts = np.array([resolve_seed(seed)] * len(points), np.uint64)
         if seed is None:  # copies of one cloud then differ too
             salts += np.arange(len(salts), dtype=np.uint64)
-        self._clouds = _hash_kernels.cloud_keys(self._xyz, salts)
+        self._used = 0
+        self._given: Any = _given if has_kernels(points) else Tensor.detach
+        if has_kernels(points):
+            from pcrobust.corruptions import _hash_kernels
+
+            self._hashes: Any = _hash_kernels
+            self._xyz: Any = self._given(points[..., :3])
+            self._taken: Any = torch.from_numpy
+            self._clouds: Any = _hash_kernels.cloud_keys(self._xyz, salts)
+        else:
+            self._hashes, self._xyz, self._taken = _hashes_in_torch, points[..., :3].detach(), Tensor.detach
+            self._clouds = _hashes_in_torch.cloud_keys(
+                self._xyz, torch.from_numpy(salts.view(np.int64)).to(points.device)
+            )
 
     @cached_property
-    def _points(self) -> np.ndarray:
-        return self._kernels.point_keys(self._xyz, self._clouds)
+    def _points(self) -> Any:
+        return self._hashes.point_keys(self._xyz, self._clouds)
 
     def _advance(self, count: int) -> int:
         """The place in every stream of the next `count` numbers."""
@@ -38,8 +50,8 @@ class Draws:
 
     def uniform(self, low: float, high: float, *shape: int, each: bool = False) -> Tensor:
         keys, count = self._points if each else self._clouds, math.prod(shape)
-        values = self._kernels.uniforms(keys.ravel(), self._advance(count), count, float(low), float(high))
-        return torch.from_numpy(values.reshape(*keys.shape, *shape))
+        values = self._hashes.uniforms(keys.ravel(), self._advance(count), count, float(low), float(high))
+        return self._taken(values.reshape(*keys.shape, *shape))
 
     def signs(self, *shape: int, each: bool = False) -> Tensor:
         return torch.where(self.uniform(0, 1, *shape, each=each) < 0.5, -1.0, 1.0)
@@ -50,22 +62,28 @@ class Draws:
     def integers(self, limits: Tensor | int, *shape: int) -> Tensor:
         return (self.uniform(0, 1, *shape).double() * limits).long()
 
-    def lots(self) -> np.ndarray:
+    def _lots(self) -> Any:
+        return self._hashes.lots(self._points, self._advance(2))
+
+    def lots(self) -> Tensor:
         """A number (B,N) for each point, of which no two distinct points share one in practice."""
-        return self._kernels.lots(self._points, self._advance(2))
+        return self._taken(self._lots())
 
     def choose(self, count: int) -> Tensor:
         """The indices (B,count) of distinct points."""
-        return torch.from_numpy(self.lots()).topk(count).indices
+        return self.lots().topk(count).indices
 
     def subset(self, count: int) -> Tensor:
         """The mask (B,N) of `count` distinct points."""
-        return torch.from_numpy(np.array([self._kernels.lowest(lots, count) for lots in self.lots()]))
+        return self._taken(self._hashes.lowest_of_each(self._lots(), count))
 
     def holes(self, sizes: Tensor, share: float = 1.0) -> Tensor:
         """The keep mask (B,N) after removing, for each of `sizes` (B,holes), that many points around a random one."""
-        keep = self._kernels.carve(self._xyz, self.lots(), self.lots(), sizes.contiguous().numpy(), share)
-        return torch.from_numpy(keep)
+        return self._taken(self._hashes.carve(self._xyz, self._lots(), self._lots(), self._given(sizes), share))
+
+
+def _given(values: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(values.numpy(force=True))
 
 
 def scaled_count(count: int, points: Tensor) -> int:
@@ -75,5 +93,5 @@ def scaled_count(count: int, points: Tensor) -> int:
 
 def kept(points: Tensor, keep: Tensor) -> Tensor:
     """For masks that keep equally many points of each cloud."""
-    rows = torch.from_numpy(np.flatnonzero(keep.numpy()))
+    rows = torch.from_numpy(np.flatnonzero(keep.numpy())) if has_kernels(keep) else keep.flatten().nonzero()[:, 0]
     return points.flatten(0, 1).index_select(0, rows).view(len(points), -1, points.shape[-1])

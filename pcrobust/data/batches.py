@@ -1,6 +1,10 @@
-"""Labelled clouds in whatever form the user holds them, as batches."""
+"""Labelled clouds in whatever form the user holds them, as batches of `Clouds`.
 
-from collections.abc import Iterable, Iterator, Sequence
+Labels travel inside them, under the names that the data gave: a class as an attribute, and parts as a field.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,27 +13,59 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from pcrobust._adapter.arguments import channels_last, is_channels_first
+from pcrobust._adapter.conventions import CLASS_NAMES
+from pcrobust._adapter.outputs import Output
+from pcrobust._core.arguments import INDEX_KINDS, is_array
 from pcrobust._core.checks import as_tensor
-from pcrobust._core.seeds import seeded_globals
-from pcrobust.geometry.sampling import resize
+from pcrobust._core.clouds import Clouds, cycled
+from pcrobust._core.layouts import channels_last, is_channels_first
+from pcrobust._core.nested import is_graph
+from pcrobust.geometry.forms import read_clouds
+from pcrobust.geometry.sampling import resized
 
-_MOST_TRUSTED = 128
-_FORMS = "a Dataset or DataLoader of (points, label), or a pair (points, labels)"
+_PART_NAMES = ("parts", "segment", "y", "seg", "pid", "part", "label", "labels", "target")
+_FORMS = "a Dataset or DataLoader of (points, label), Data objects or dicts, or a pair (points, labels)"
 
 
-class Labelled(NamedTuple):
-    """Channels-last clouds, as one (B,N,C) tensor where their sizes agree, and their labels (B,)."""
+def class_name(clouds: Clouds) -> str | None:
+    return next((name for name in CLASS_NAMES if name in clouds.attributes), None)
 
-    clouds: Tensor | list[Tensor]
-    labels: Tensor
 
-    def stacked(self) -> Tensor:
-        """Unequal clouds are brought to their median size."""
-        if isinstance(self.clouds, Tensor):
-            return self.clouds
-        size = int(np.median([len(cloud) for cloud in self.clouds]))
-        return torch.stack([resize(cloud, size) for cloud in self.clouds])
+def part_name(clouds: Clouds) -> str | None:
+    return next(
+        (name for name in _PART_NAMES if name in clouds.fields and clouds.fields[name].shape in ((), (1,))), None
+    )
+
+
+def labels_of(clouds: Clouds, per_point: bool = False) -> Tensor:
+    """Classes (B,), or parts (B,N), where a negative one and the padding are -1, which stands for none."""
+    if per_point:
+        if (name := part_name(clouds)) is None:
+            raise ValueError(
+                "the model scores each point, so data needs a label for each: (points, parts) or (points, class, parts)"
+            )
+        return clouds.get(name).view_as(clouds.rows).long().clamp(min=-1).masked_fill(~clouds.valid, -1)
+    if (name := class_name(clouds)) is None:
+        raise ValueError(f"data must have one class number a cloud, as a second item or under one of {CLASS_NAMES}")
+    if len(labels := as_labels(clouds.get(name))) != len(clouds):
+        raise ValueError(f"data must have one class number a cloud, got {len(labels)} for {len(clouds)} clouds")
+    return labels.to(clouds.points.device)
+
+
+def labelled_scores(output: Output) -> Output:
+    """With the scores that the clouds have labels for as its main ones, the model's own first."""
+    has_labels = {True: part_name(output.clouds), False: class_name(output.clouds)}
+    return output if has_labels[output.is_per_point] else output.focused(not output.is_per_point) or output
+
+
+def with_labels_for(output: Output, data: Any) -> Any:
+    """One of our data sets gives its parts to a model that scores points."""
+    return data.with_parts() if output.is_per_point and hasattr(data, "with_parts") else data
+
+
+def evened(clouds: Clouds) -> Clouds:
+    """Unequal clouds are brought to their median size."""
+    return resized(clouds, int(np.median(clouds.sizes)))
 
 
 def as_labels(labels: Any, name: str = "labels") -> Tensor:
@@ -47,15 +83,26 @@ def check_labels(labels: Tensor, classes: int) -> None:
         raise ValueError(f"data has label {top}, but the model scores only {classes} classes; number them from 0")
 
 
+def _is_structured(value: Any) -> bool:
+    return is_graph(value) or isinstance(value, Mapping)
+
+
 def as_dataset(data: Any) -> Any:
-    """Something that gives (points, label) pairs, by index or by iteration."""
-    if isinstance(data, tuple | list) and len(data) == 2 and not isinstance(data[0], tuple):
-        points, labels = data[0], as_labels(data[1])
-        if len(points) != len(labels):
-            raise ValueError(f"data has {len(points)} clouds but {len(labels)} labels; give one label a cloud")
+    """Something that gives labelled clouds, by index or by iteration."""
+    is_columns = isinstance(data, tuple | list) and len(data) in (2, 3) and not isinstance(data[0], tuple)
+    if is_columns and not _is_structured(data[0]):
+        points, *labels = data
+        labels = [own if np.ndim(own[0]) and len(own[0]) > 1 else as_labels(own) for own in labels]
+        if uneven := [len(own) for own in labels if len(own) != len(points)]:
+            raise ValueError(f"data has {len(points)} clouds but {uneven[0]} labels; give one label a cloud")
+        is_plain = is_array(points) and all(map(is_array, labels))
         data = (
-            list(zip(points, labels)) if isinstance(points, list) else TensorDataset(as_tensor(points, "data"), labels)
+            TensorDataset(*(as_tensor(own, "data") for own in (points, *labels)))
+            if is_plain
+            else list(zip(points, *labels))
         )
+    elif is_graph(data) and hasattr(data, "to_data_list"):
+        data = data.to_data_list()
     if isinstance(data, str | Tensor | np.ndarray | dict) or not (
         isinstance(data, Iterable) or hasattr(data, "__getitem__")
     ):
@@ -67,6 +114,10 @@ def as_dataset(data: Any) -> Any:
     return data
 
 
+def class_names(data: Any) -> list[str]:
+    return list(getattr(getattr(data, "dataset", data), "classes", None) or ())
+
+
 def is_stream(data: Any) -> bool:
     return isinstance(data, DataLoader | IterableDataset) or not hasattr(data, "__getitem__")
 
@@ -76,64 +127,88 @@ def length(data: Any) -> int | None:
     return None if is_stream(data) else len(data)
 
 
-def fetch(data: Any, indices: Sequence[int]) -> Labelled:
-    if type(data) is TensorDataset and len(data.tensors) > 1 and data.tensors[0].ndim == 3:
-        points, labels = data[list(indices)][:2]
+def fetch(data: Any, indices: Sequence[int]) -> Clouds:
+    if type(data) is TensorDataset and [tensor.ndim for tensor in data.tensors] == [3, 1]:
+        points, labels = data[list(indices)]
         if points[..., :3].isfinite().all():  # otherwise the slow way below names the cloud
-            return Labelled(channels_last(points, name="data")[0].points, as_labels(labels))
-    return _collate([data[index] for index in indices], indices)
+            return replace(Clouds.of(channels_last(points, name="data")[0].points), attributes={"label": labels})
+    return collate([data[index] for index in indices], indices)
 
 
-def _collate(samples: Sequence[Any], indices: Sequence[int]) -> Labelled:
-    clouds = []
-    for index, sample in zip(indices, samples):
-        if not isinstance(sample, tuple | list) or len(sample) < 2 or np.ndim(sample[0]) != 2:
-            raise TypeError(f"data must be {_FORMS}, but item {index} is {sample!r:.60}")
-        cloud = as_tensor(sample[0], f"data[{index}]")
-        first = min(cloud.shape) < max(cloud.shape) > 9 and is_channels_first(cloud.shape)
-        clouds.append(channels_last(cloud, first, f"data[{index}]")[0].points[0])
-    labels = torch.cat([as_labels(sample[1], f"the label of data[{i}]").cpu() for i, sample in zip(indices, samples)])
-    if len(labels) != len(clouds):
-        raise ValueError(f"data must have one class number a cloud, got {len(labels)} for {len(clouds)} clouds")
-    return Labelled(torch.stack(clouds) if len({cloud.shape for cloud in clouds}) == 1 else clouds, labels)
+class Sample(NamedTuple):
+    points: Tensor
+    fields: dict[str, Tensor]
+    attributes: dict[str, Any]
 
 
-def _samples(stream: Any) -> Iterator[Any]:
+def _split(clouds: Clouds) -> list[Sample]:
+    fields = {name: clouds.unpadded(clouds.get(name)) for name in clouds.fields}
+    return [
+        Sample(
+            points,
+            {name: own[at] for name, own in fields.items()},
+            {name: own[at] for name, own in clouds.attributes.items()},
+        )
+        for at, points in enumerate(clouds.unpadded(clouds.own))
+    ]
+
+
+def _as_sample(item: Any, index: int) -> Sample:
+    if isinstance(item, Sample):
+        return item
+    if _is_structured(item):  # as a packed batch of one, in which each value that is not per point is the cloud's
+        values = {
+            key: value for key, value in (item.to_dict() if is_graph(item) else item).items() if key not in INDEX_KINDS
+        }
+        clouds = read_clouds(values | {"batch": None}).clouds
+        others = {key: value for key, value in values.items() if np.ndim(value) == 0 and key != "num_nodes"}
+        sample = _split(clouds)[0]
+        return sample._replace(attributes=sample.attributes | others)
+    if not isinstance(item, tuple | list) or len(item) < 2 or np.ndim(item[0]) != 2:
+        raise TypeError(f"data must be {_FORMS}, but item {index} is {item!r:.60}")
+    cloud = as_tensor(item[0], f"data[{index}]")
+    first = min(cloud.shape) < max(cloud.shape) > 9 and is_channels_first(cloud.shape)
+    points = channels_last(cloud, first, f"data[{index}]")[0].points[0]
+    parts = [value for value in item[1:] if is_array(value) and tuple(value.shape) == (len(points),) != (1,)]
+    label = next(
+        (value for value in item[1:] if not parts or (value is not parts[0] and not isinstance(value, str))), None
+    )
+    attributes = {} if label is None else {"label": as_labels(label, f"the label of data[{index}]").cpu()}
+    return Sample(points, {"parts": torch.as_tensor(parts[0]).long()} if parts else {}, attributes)
+
+
+def collate(items: Sequence[Any], indices: Sequence[int]) -> Clouds:
+    found = [_as_sample(item, index) for item, index in zip(items, indices)]
+    if len({(sample.points.shape[1], *sample.fields, *sample.attributes) for sample in found}) > 1:
+        raise ValueError(f"the items {indices[0]} to {indices[-1]} of data must agree in their channels and keys")
+    clouds, attributes = Clouds.of([sample.points for sample in found]), {}
+    for name in found[0].fields:
+        clouds = clouds.with_field(name, torch.stack([cycled(sample.fields[name], clouds.size, 0) for sample in found]))
+    for name, value in found[0].attributes.items():
+        values = [sample.attributes[name] for sample in found]
+        is_numeric = isinstance(value, Tensor | np.ndarray | np.number | int | float)
+        attributes[name] = torch.stack([torch.as_tensor(own) for own in values]) if is_numeric else values
+    return replace(clouds, attributes=attributes)
+
+
+def samples(stream: Any) -> Iterator[Any]:
+    """A loader's batches are taken apart again."""
     if not isinstance(stream, DataLoader) or stream.batch_sampler is None:
-        return iter(stream)
-    return (sample for batch in stream for sample in (batch if isinstance(batch, Tensor) else zip(*batch[:2])))
+        yield from stream
+        return
+    for batch in stream:
+        if _is_structured(batch):
+            yield from _split(read_clouds(batch, None).clouds)
+        else:
+            yield from batch if isinstance(batch, Tensor) or _is_structured(batch[0]) else zip(*batch[:3])
 
 
-def batches(data: Any, size: int, order: Sequence[int] | None = None) -> Iterator[Labelled]:
+def batches(data: Any, size: int, order: Sequence[int] | None = None) -> Iterator[Clouds]:
     """Read one batch at a time. A DataLoader keeps its own order, sampler and workers."""
     if not is_stream(data):
         order = range(len(data)) if order is None else order
         yield from (fetch(data, order[start : start + size]) for start in range(0, len(order), size))
         return
-    samples = enumerate(_samples(data))
-    while chunk := list(islice(samples, size)):
-        yield _collate([sample for _, sample in chunk], [index for index, _ in chunk])
-
-
-def trusted_clouds(clean: Any, channels_first: bool | None) -> tuple[Tensor, bool | None]:
-    """`clean` as one channels-last batch of at most 128 clouds, and the model's layout if `clean` shows it."""
-    if isinstance(clean, tuple | list) and len(clean) == 2 and getattr(clean[0], "ndim", 0) == 3:
-        clean = clean[0]
-    if isinstance(clean, Tensor | np.ndarray):
-        batch, channels_first = channels_last(clean, channels_first, "clean")
-        clouds = batch.points[_spread(len(batch.points))]
-    elif isinstance(clean, str | Iterator) or not (isinstance(clean, Iterable) or hasattr(clean, "__getitem__")):
-        raise TypeError(f"clean must be a batch of trusted clouds or a Dataset of them, not {type(clean).__name__}")
-    else:
-        items = _samples(clean) if is_stream(clean) else (clean[index] for index in _spread(len(clean)))
-        with seeded_globals(0):
-            pairs = [(item[0] if isinstance(item, tuple | list) else item, 0) for item in islice(items, _MOST_TRUSTED)]
-        clouds = _collate(pairs, range(len(pairs))).stacked() if pairs else torch.empty(0)
-    if len(clouds) < 2:
-        raise ValueError(f"clean must hold at least 2 clouds, and better a few dozen; got {len(clouds)}")
-    return clouds.detach(), channels_first
-
-
-def _spread(count: int) -> list[int]:
-    """Data sets are often sorted by class, so the first few clouds would all be alike."""
-    return np.random.default_rng(0).permutation(count)[:_MOST_TRUSTED].tolist()
+    numbered = enumerate(samples(data))
+    while chunk := list(islice(numbered, size)):
+        yield collate([item for _, item in chunk], [index for index, _ in chunk])

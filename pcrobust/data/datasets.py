@@ -31,6 +31,7 @@ def load_dataset(
     up: Direction | None = None,
     normals: bool = False,
     variant: str | None = None,
+    parts: bool = False,
 ) -> Any:
     """Open a folder as a torch Dataset of (points, label), with `classes` and `labels`. Files are read on demand.
 
@@ -44,7 +45,11 @@ def load_dataset(
         up: the data's up direction, if it is not `"y"`. Clouds are turned to Y up. ModelNet's meshes are Z up.
         normals: add three channels of normals.
         variant: `"modelnet10"`, or one of ScanObjectNN's, by default `"PB_T50_RS"`.
+        parts: give (points, label, parts), with a part for each point, from ShapeNetPart or ShapeNet-C. `evaluate` and
+            `fit` ask for them by themselves.
     """
+    if parts:
+        return load_dataset(path, split, size=size, up=up, normals=normals, variant=variant).with_parts()
     check_choice(split, "split", ("train", "val", "test"))
     path, size = Path(path).expanduser(), None if size is None else check_int(size, "size", 1, MAX_POINTS)
     if path.is_file():

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import Dataset
 
 from pcrobust._core.storage import reading
+from pcrobust.data.dataset import CloudDataset
 from pcrobust.data.files import FORMATS, read_file
 from pcrobust.data.formats import table
 from pcrobust.data.formats.lines import decode
@@ -160,7 +159,7 @@ def class_folders(folder: Path, split: str, variant: str | None) -> Listing | No
     return Listing(files, labels, classes, up="z")  # ModelNet's own meshes
 
 
-class FileClouds(Dataset[tuple[Tensor, int]]):
+class FileClouds(CloudDataset):
     """Each file as a cloud of `size` points, Y up, in the unit sphere."""
 
     def __init__(self, listing: Listing, size: int, up: Direction | None, normals: bool) -> None:
@@ -168,20 +167,25 @@ class FileClouds(Dataset[tuple[Tensor, int]]):
         self.size, self.up, self.normals = size, listing.up if up is None else up, normals
         self._release, self._turn = listing.release, up_rotation(self.up)
 
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
         path = self.files[index]
+        if self.gives_parts and self._release != "shapenetpart-text":
+            raise ValueError(f"{path} has no labels for its points; pass a Dataset of (points, class, parts)")
         if isinstance(found := _read_cloud(path), Mesh):
             cloud = torch.from_numpy(self._sample(found, path)[1][:, : 6 if self.normals else 3]).float()
         else:
-            cloud = torch.from_numpy(found.points([*XYZ, *(_normal_names(found, path) if self.normals else ())]))
+            names = [
+                *XYZ,
+                *(_normal_names(found, path) if self.normals else ()),
+                *list(found.fields)[-1:] * self.gives_parts,
+            ]
+            cloud = torch.from_numpy(found.points(names))
             if self._release == "modelnet40-text":
                 cloud = to_unit_sphere(transform(resize(cloud[: self.size], self.size), self._turn)).float()
             else:
                 cloud = prepare(cloud, up=self.up, size=self.size)
-        return cloud, int(self.labels[index])
+        label = int(self.labels[index])
+        return (cloud[:, :-1], label, cloud[:, -1].long()) if self.gives_parts else (cloud, label)
 
     @cached_property
     def has_meshes(self) -> bool:

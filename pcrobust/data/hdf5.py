@@ -5,19 +5,21 @@ import functools
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from pcrobust._core.checks import MAX_ENTRIES
 from pcrobust._core.storage import FileFault, reading
+from pcrobust.data.dataset import CloudDataset
 from pcrobust.data.scan import check_count
 from pcrobust.geometry.preparation import Direction, up_rotation
 from pcrobust.geometry.transforms import transform
 
 _MOST_CLOUDS, _VALUES_A_BLOCK = 100_000_000, 2**22
+_PART_KEYS = ("pid", "seg", "part", "parts")
 
 
 def as_cloud(values: np.ndarray) -> Tensor:
@@ -35,7 +37,7 @@ def _block(path: Path, modified: int, start: int, stop: int, size: int | None, k
         return np.concatenate([file[key][start:stop, :size] for key in keys], -1)
 
 
-class HDF5Clouds(Dataset[tuple[Tensor, int]]):
+class HDF5Clouds(CloudDataset):
     """The `data` (n,N,C) and `label` arrays of some files. `size` takes at most so many points of each, the first."""
 
     def __init__(
@@ -52,7 +54,7 @@ class HDF5Clouds(Dataset[tuple[Tensor, int]]):
         self.paths, self.size, self.classes, self._advice = list(paths), size, classes, advice
         self._turn = None if up is None else up_rotation(up)
         self._keys = ("data", "normal") if normals else ("data",)
-        labels, self._rows = [], []
+        labels, self._rows, self._part_keys = [], [], []
         for path in self.paths:
             with reading(path, "HDF5", advice), h5py.File(path) as file:
                 if lacking := [key for key in ("label", *self._keys) if key not in file]:
@@ -65,21 +67,23 @@ class HDF5Clouds(Dataset[tuple[Tensor, int]]):
                     or (values := check_count(max(data.shape[1:])) * min(data.shape[1:])) > MAX_ENTRIES
                 ):
                     raise FileFault(f"'data' has shape {data.shape}, which is past the limit")
+                self._part_keys.append([key for key in _PART_KEYS if key in file][:1])
                 labels.append(file["label"][:].reshape(-1).astype(np.int64))
                 # A compressed file is decoded a chunk of many clouds at a time, so those are read together.
                 self._rows.append(max(1, min(data.chunks[0] if data.chunks else 8, _VALUES_A_BLOCK // max(values, 1))))
         self.labels = torch.from_numpy(np.concatenate(labels))
         self._starts = [0, *accumulate(map(len, labels))]
 
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
         index = range(len(self))[index]
         file = bisect.bisect_right(self._starts, index) - 1
         path, rows = self.paths[file], self._rows[file]
         block, row = divmod(index - self._starts[file], rows)
+        place = path, path.stat().st_mtime_ns, block * rows, (block + 1) * rows, self.size
         with reading(path, "HDF5", self._advice):
-            cloud = _block(path, path.stat().st_mtime_ns, block * rows, (block + 1) * rows, self.size, self._keys)[row]
-        points = as_cloud(cloud)
-        return transform(points, self._turn) if isinstance(self._turn, Tensor) else points, int(self.labels[index])
+            if self.gives_parts and not self._part_keys[file]:
+                raise FileFault(f"it has no labels for its points, in an array such as {_PART_KEYS[0]!r}")
+            points = as_cloud(_block(*place, self._keys)[row])
+            parts = [_block(*place, (key,))[row].astype(np.int64) for key in self._part_keys[file] * self.gives_parts]
+        points = points if self._turn is None else transform(points, self._turn)
+        return points, int(self.labels[index]), *map(torch.from_numpy, parts)

@@ -1,16 +1,14 @@
 """The official folders of ModelNet-C, ScanObjectNN-C, ShapeNet-C and ModelNet40-C, with their published baselines."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils.data import Dataset
 
 from pcrobust._core.storage import FileFault, reading
 from pcrobust.corruptions.catalogue import SUITES
+from pcrobust.data.dataset import CloudDataset
 from pcrobust.data.hdf5 import HDF5Clouds, as_cloud
 from pcrobust.data.releases import MODELNET40_CLASSES, SCANOBJECTNN_CLASSES, SHAPENETPART_CLASSES, advice
 
@@ -22,7 +20,7 @@ PUBLISHED_DGCNN = {
 }
 
 
-class _ArrayClouds(Dataset[tuple[Tensor, int]]):
+class _ArrayClouds(CloudDataset):
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path.with_name("label.npy"), "NumPy labels", advice("modelnet40-c")):
@@ -32,22 +30,19 @@ class _ArrayClouds(Dataset[tuple[Tensor, int]]):
             if len(shape) != 3 or shape[0] != len(self.labels):
                 raise FileFault(f"it has shape {shape} for {len(self.labels)} labels")
 
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
         return as_cloud(np.array(np.load(self.path, mmap_mode="r")[index])), int(self.labels[index])
 
 
-class OfficialSuite(Dataset[tuple[Tensor, int]]):
+class OfficialSuite(CloudDataset):
     """The clean clouds of an official folder. `evaluate` also reads its stored corruptions, whole and unchanged."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name, self.corruptions = folder, name, SUITES[name]
-        self.classes: Sequence[str] = _CLASSES.get(name, MODELNET40_CLASSES)
+        self.classes = _CLASSES.get(name, MODELNET40_CLASSES)
         self._opened: dict[str, Any] = {}
-        self._clean = self._open("data_original.npy" if name == "modelnet40-c" else "clean.h5")
-        self.labels = self._clean.labels
+        self._clean = "data_original.npy" if name == "modelnet40-c" else "clean.h5"
+        self.labels = self._open(self._clean).labels
 
     @classmethod
     def find(cls, folder: Path) -> "OfficialSuite | None":
@@ -65,7 +60,7 @@ class OfficialSuite(Dataset[tuple[Tensor, int]]):
         if file not in self._opened:
             path, is_array = self.folder / file, file.endswith(".npy")
             self._opened[file] = _ArrayClouds(path) if is_array else HDF5Clouds([path], None, None, advice(self.name))
-        return self._opened[file]
+        return self._opened[file].with_parts() if self.gives_parts else self._opened[file]
 
     def corrupted(self, name: str, severity: int) -> Any:
         """The Dataset of one corruption, at a severity from 1 to 5."""
@@ -74,8 +69,5 @@ class OfficialSuite(Dataset[tuple[Tensor, int]]):
             raise ValueError(f"{self.folder / file} does not hold the clean file's objects. {advice(self.name)}")
         return self._open(file)
 
-    def __len__(self) -> int:
-        return len(self._clean)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return self._clean[index]
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        return self._open(self._clean)[index]

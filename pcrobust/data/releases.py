@@ -14,6 +14,7 @@ SHAPENETPART_CLASSES = (
     "airplane", "bag", "cap", "car", "chair", "earphone", "guitar", "knife", "lamp", "laptop", "motorbike", "mug",
     "pistol", "rocket", "skateboard", "table",
 )  # fmt: skip
+SHAPENETPART_PARTS = (4, 2, 2, 4, 4, 3, 3, 2, 4, 2, 6, 2, 3, 3, 3, 3)  # of each class, numbered through all
 
 _STANFORD = "https://shapenet.cs.stanford.edu/media/"
 SOURCES = {

@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pcrobust._adapter.classifier import Classifier
-from pcrobust._core.checks import to_host
+from pcrobust._adapter.runner import Runner
+from pcrobust._core.clouds import Clouds
 from pcrobust._core.storage import VERSIONS, check_version
 from pcrobust.defenses.attention import attention_if_any
 from pcrobust.defenses.suspects import Search, find_suspects
 from pcrobust.defenses.transplant import Panel, Trial, make_panel
-from pcrobust.geometry.ordering import shuffled_order, take
-from pcrobust.geometry.surface import Surface
+from pcrobust.geometry.ordering import shuffled_order
+from pcrobust.geometry.surface import map_surfaces
 from pcrobust.repairs import filling, pose, smoothing, strays
 
 
@@ -49,13 +49,13 @@ class Calibration(nn.Module):
     def panel(self) -> Panel | None:
         return Panel(self.hosts, self.log_probs, self.controls) if len(self.hosts) else None
 
-    def fit(self, classifier: Classifier, clouds: Tensor, search: Search, trial: Trial) -> None:
+    def fit(self, runner: Runner, clouds: Clouds, search: Search, trial: Trial) -> None:
         with torch.inference_mode(False):
-            clouds = classifier.to_device(take(clouds, shuffled_order(clouds, seed=0))).clone()
-            maps, log_probs = attention_if_any(classifier, clouds, [0] * len(clouds))
-            self.hosts, self.log_probs, controls = make_panel(classifier, clouds, maps, log_probs, trial)
-            self.controls = controls.to(clouds.device)
-            self.limit_values = torch.tensor(_fit_limits(clouds, maps, search), device=clouds.device)
+            clouds = clouds.take(shuffled_order(clouds, seed=0)).to(runner.device)
+            clouds = clouds.with_points(clouds.points.detach().clone())
+            maps, log_probs = attention_if_any(runner, clouds)
+            self.hosts, self.log_probs, self.controls = make_panel(runner, clouds, maps, log_probs, trial)
+            self.limit_values = torch.tensor(_fit_limits(clouds, maps, search), device=clouds.points.device)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
         check_version("calibration", int(state_dict.setdefault(prefix + "version", torch.tensor(1))))
@@ -66,19 +66,20 @@ class Calibration(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-def _fit_limits(clouds: Tensor, maps: Tensor, search: Search) -> Limits:
+def _fit_limits(clouds: Clouds, maps: Tensor, search: Search) -> Limits:
     """A limit rises where clean clouds would exceed it. It never falls: a few dozen clouds are too few for that."""
-    surfaces = [(Surface(cloud), to_host(scores)) for cloud, scores in zip(clouds, maps)]
-    size = float(np.median([len(surface) for surface, _ in surfaces]))
+    surfaces = map_surfaces(lambda surface: surface, clouds)
+    strengths = find_suspects(clouds, maps, search, beyond=np.inf).strengths.tolist()
+    size = float(np.median([len(surface) for surface in surfaces]))
     evidence = [
         (
             strays.contamination(strays.stray_scores(surface)),
             strays.find_detached(surface)[0].mean(),
             pose.find_pose(surface).gain,
             smoothing.noise_level(surface),
-            find_suspects(surface, scores[surface.rows], search, beyond=np.inf).strength,
+            strength,
         )
-        for surface, scores in surfaces
+        for surface, strength in zip(surfaces, strengths)
         if surface.usable
     ]
     if not evidence:

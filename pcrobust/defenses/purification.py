@@ -1,34 +1,51 @@
 """Segment-aware purification: find the suspects in a cloud, test them on clean hosts, and remove the guilty."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from math import inf
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._adapter.classifier import Classifier, Model
-from pcrobust._core.checks import Points, check_options, to_host
-from pcrobust.data.batches import trusted_clouds
+from pcrobust._adapter.conventions import bind_points
+from pcrobust._adapter.modes import Model
+from pcrobust._core.checks import check_options
+from pcrobust._core.clouds import Clouds
 from pcrobust.defenses.attention import attention_if_any
-from pcrobust.defenses.calibration import Calibration, Limits
-from pcrobust.defenses.cases import Case, map_cases
-from pcrobust.defenses.suspects import Search, Suspects, find_suspects
+from pcrobust.defenses.calibration import Calibration
+from pcrobust.defenses.context import Context
+from pcrobust.defenses.explanation import Verdict
+from pcrobust.defenses.suspects import Search, find_suspects
 from pcrobust.defenses.transplant import Trial, judge
+from pcrobust.defenses.trusted import read_trusted
+from pcrobust.geometry.forms import AnyClouds
+from pcrobust.geometry.surface import Surface, map_surfaces, padded_like
 from pcrobust.repairs.strays import find_detached, find_strays, may_be_strays
 
 PAPER_PURIFICATION = {"geometry": False, "ranking": "attention", "scale": 20, "grow": False, "mask_rate": 0.2}
 _WORTH_TESTING, _BLATANT = -1.0, 0.3  # suspicion beyond the calibrated limit
 
 
-def remove_foreign(case: Case, limits: Limits) -> None:
-    """Remove what geometry alone shows not to belong."""
-    strays = find_strays(case.surface, limits.contamination)
-    case.select(case.per_point(~strays), "they lie on no surface of the object")
-    foreign = find_detached(case.surface)[0]
-    if foreign.mean() > limits.detached and (strays.any() or may_be_strays(case.surface, foreign)):
-        case.select(case.per_point(~foreign), "they are detached, and sampled unlike the object")
+def remove_foreign(clouds: Clouds, context: Context) -> tuple[Clouds, list[Surface]]:
+    """Remove what geometry alone shows not to belong. The surfaces of the rest come along, for later repairs."""
+    limits = context.calibration.limits
+
+    def without(surface: Surface, unwanted: np.ndarray) -> tuple[np.ndarray, Surface]:
+        keep = ~unwanted[surface.inverse]
+        return keep, surface if keep.all() else Surface(surface.xyz[surface.inverse[keep]])
+
+    def examine(surface: Surface) -> tuple[np.ndarray, np.ndarray, Surface]:
+        first, surface = without(surface, strays := find_strays(surface, limits.contamination))
+        foreign = find_detached(surface)[0]
+        is_removed = foreign.mean() > limits.detached and (strays.any() or may_be_strays(surface, foreign))
+        return first, *without(surface, foreign & is_removed)
+
+    first, second, surfaces = map(list, zip(*map_surfaces(examine, clouds)))
+    clouds = context.select(clouds, padded_like(first, clouds), "they lie on no surface of the object")
+    return context.select(
+        clouds, padded_like(second, clouds), "they are detached, and sampled unlike the object"
+    ), surfaces
 
 
 @dataclass(frozen=True)
@@ -39,58 +56,46 @@ class Purify(Search, Trial):
         Search.__post_init__(self)
         Trial.__post_init__(self)
 
-    def __call__(self, classifier: Classifier, cases: Sequence[Case], calibration: Calibration) -> None:
-        limits, panel = calibration.limits, calibration.panel
-        assert panel is not None
-        if self.geometry:
-            map_cases(lambda case: remove_foreign(case, limits), cases)
-        cases = [case for case in cases if case.surface.usable]
-        maps, predictions = _attend(classifier, cases)
+    def __call__(self, clouds: Clouds, context: Context) -> Clouds:
+        clouds = remove_foreign(clouds, context)[0] if self.geometry else clouds
+        maps, log_probs = attention_if_any(context.runner, clouds)
         # Clean clouds have suspects too. Only one that is nearly as strong as their strongest is followed up.
-        graded = self.ranking == "suspicion" and self.grow
-        weak, blatant = (limits.suspicion + _WORTH_TESTING, limits.suspicion + _BLATANT) if graded else (-inf, inf)
-        found = map_cases(lambda case: self._suspects(case, maps[case.owner], weak), cases)
-        strengths = {case.owner: suspects.strength for case, suspects in zip(cases, found)}
-        accused = [(case, case.per_point(mask)) for case, suspects in zip(cases, found) for mask in suspects.masks]
-        if self.grow and accused:  # a suspect whose removal changes nothing is not worth a test
-            rest = classifier.log_probs([c.points[~mask] for c, mask in accused], [c.owner for c, _ in accused])
-            accused = [
-                pair for pair, label in zip(accused, rest.argmax(1).tolist()) if label != predictions[pair[0].owner]
-            ]
-        segments, owners = [case.points[mask] for case, mask in accused], [case.owner for case, _ in accused]
-        guilty: dict[int, Tensor] = {}
-        for (case, mask), verdict in zip(accused, judge(classifier, panel, segments, owners, self)):
-            case.suspects.append(case.on_original(mask))
-            case.verdicts.append(verdict)
-            if verdict.adversarial or strengths[case.owner] > blatant:
-                guilty[case.owner] = guilty.get(case.owner, mask) | mask
-        for case in cases:
-            if case.owner in guilty:
-                fooled = max(verdict.fooling_rate for verdict in case.verdicts)
-                case.select(~guilty[case.owner], f"they are suspect, and fooled {fooled:.0%} of the clean hosts")
+        limit, is_graded = context.calibration.limits.suspicion, self.ranking == "suspicion" and self.grow
+        weak, blatant = (limit + _WORTH_TESTING, limit + _BLATANT) if is_graded else (-inf, inf)
+        suspects = find_suspects(clouds, maps, self, weak)
+        if context.record:
+            context.record.note(clouds, "attention", maps)
+            context.record.note(clouds, "suspicion", suspects.scores.nan_to_num(neginf=0))
+        exists = suspects.masks.any(2)
+        positions, masks = exists.nonzero()[:, 0], suspects.masks[exists]
+        if self.grow and len(positions):  # a suspect whose removal changes nothing is not worth a test
+            rest = context.runner.log_probs(clouds.subset(positions.tolist()).padded(clouds.size).select(~masks))
+            matters = rest.argmax(1) != log_probs[positions].argmax(1)
+            positions, masks = positions[matters], masks[matters]
+        if not len(positions):
+            return clouds
+        is_guilty = self._test(clouds.subset(positions.tolist()).padded(clouds.size), masks, context)
+        is_guilty |= suspects.strengths[positions] > blatant
+        guilty = torch.zeros_like(clouds.rows).index_add(0, positions, (masks & is_guilty[:, None]).long()) > 0
+        return context.select(clouds, ~guilty, "they are suspect, and change the model's answer")
 
-    def _suspects(self, case: Case, scores: Tensor, beyond: float) -> Suspects:
-        suspects = find_suspects(case.surface, to_host(scores)[case.surface.rows], self, beyond)
-        case.note("attention", scores)
-        case.note("suspicion", case.per_point(suspects.scores))
-        return suspects
-
-
-def _attend(classifier: Classifier, cases: Sequence[Case]) -> tuple[dict[int, Tensor], dict[int, int]]:
-    maps, predictions = {}, {}
-    for positions, batch in classifier.batches(
-        [case.points.detach() for case in cases], [case.owner for case in cases]
-    ):
-        group = [cases[position] for position in positions]
-        scores, log_probs = attention_if_any(classifier, batch, [case.owner for case in group])
-        for case, row, label in zip(group, scores, log_probs.argmax(1).tolist()):
-            maps[case.owner], predictions[case.owner] = row[: len(case.points)], label
-    return maps, predictions
+    def _test(self, accused: Clouds, masks: Tensor, context: Context) -> Tensor:
+        panel = context.calibration.panel
+        assert panel is not None
+        effects, is_adversarial = judge(context.runner, panel, accused.select(masks), self)
+        if record := context.record:
+            found = zip(
+                record.of(accused), record.on_originals(accused, masks), effects.tolist(), is_adversarial.tolist()
+            )
+            for own, mask, (fooling_rate, drop), verdict in found:
+                own.suspects.append(mask)
+                own.verdicts.append(Verdict(fooling_rate, drop, verdict))
+        return is_adversarial
 
 
 def purify_select(
     model: Model,
-    points: Points,
+    points: AnyClouds,
     clean: Any,
     *,
     channels_first: bool | None = None,
@@ -109,14 +114,12 @@ def purify_select(
     """
     check_options(options, [option.name for option in fields(Purify)], "purify_select")
     purify, calibration = Purify(**options), Calibration()
-    classifier, batch = Classifier.bind(model, points, channels_first, forward)
-    clouds = trusted_clouds(clean, channels_first)[0]
-    if clouds.shape[2] != batch.points.shape[2]:
+    runner, form = bind_points(model, points, channels_first, forward)
+    own_runner, trusted = read_trusted(model, clean, (), channels_first, forward)
+    if trusted.channels != form.clouds.channels:
         raise ValueError(
-            f"clean has {clouds.shape[2]} channels and points has {batch.points.shape[2]}; they must agree"
+            f"clean has {trusted.channels} channels and points has {form.clouds.channels}; they must agree"
         )
-    classifier.device = classifier.device or batch.points.device
-    calibration.fit(classifier, clouds, purify, purify)
-    cases = [Case.open(owner, cloud) for owner, cloud in enumerate(batch.points.detach().cpu())]
-    purify(classifier, cases, calibration)
-    return batch.restore(torch.stack([case.keep for case in cases]).to(batch.points.device))
+    calibration.fit(own_runner, trusted.to(form.clouds.points.device), purify, purify)
+    kept = purify(form.clouds.renumbered(), Context(runner, calibration))
+    return form.per_point(torch.zeros_like(form.clouds.valid).scatter(1, kept.rows, True))

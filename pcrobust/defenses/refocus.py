@@ -1,32 +1,41 @@
 """Refocusing (Levi and Gilboa 2025), the point selection of PSFT: drop the points that dominate the pooling."""
 
-import math
-from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pcrobust._adapter.classifier import Classifier, Model, Traced
-from pcrobust._adapter.tracing import Pooling
+from pcrobust._adapter.conventions import bind_points
+from pcrobust._adapter.modes import Model
+from pcrobust._adapter.runner import Runner
+from pcrobust._adapter.watching import NoGradient, Watched, watched
+from pcrobust._core.arguments import packed_sizes
 from pcrobust._core.checks import Points, as_tensor, check_choice, check_int, widen
-from pcrobust.defenses.attention import lengths, traced_attention
+from pcrobust._core.clouds import Clouds
+from pcrobust.defenses.attention import gradients_of, lengths, watched_attention
+from pcrobust.defenses.context import Context
+from pcrobust.geometry.forms import AnyClouds
 from pcrobust.geometry.masks import keep_first
 from pcrobust.geometry.neighbors import nearest
-from pcrobust.geometry.ordering import refine, shuffled_order, take
+from pcrobust.geometry.ordering import refine, shuffled_order
+from pcrobust.geometry.sampling import resized
 
 _FEWEST_KEPT = 32  # a usual neighbourhood or patch
 
 
-def point_influence(features: Points) -> Any:
+def point_influence(features: Points, batch: Tensor | None = None) -> Any:
     """Max-pool votes (B,N) from features (B,N,channels): each channel votes for its highest point (PSFT, eq. 1).
 
-    Points that tie share the vote, and a constant channel casts none.
+    Points that tie share the vote, and a constant channel casts none. Packed features (M,channels) come with the
+    `batch` (M,) that says whose they are, and give votes (M,).
 
     >>> point_influence(torch.tensor([[1.0, 0, 5], [0, 2, 5], [0, 2, 5]])).tolist()
     [1.0, 0.5, 0.5]
     """
     values = as_tensor(features, "features").detach()
+    if batch is not None:
+        return torch.cat([point_influence(part) for part in values.split(packed_sizes(batch, "batch", len(values)))])
     if values.ndim not in (2, 3) or values.numel() == 0:
         raise ValueError(f"features must be a non-empty (B, N, channels) or (N, channels), got {tuple(values.shape)}")
     values = values if values.is_floating_point() else values.double()
@@ -54,16 +63,20 @@ def normalized_entropy(scores: Points) -> Any:
     values = as_tensor(scores, "scores")
     if values.ndim not in (1, 2) or values.numel() == 0 or not (values.isfinite() & (values >= 0)).all():
         raise ValueError(f"scores must be finite, non-negative and of shape (B, N) or (N,), got {tuple(values.shape)}")
-    total = values.double().sum(-1, keepdim=True)
-    entropy = torch.special.entr(values / total).sum(-1) / math.log(max(values.shape[-1], 2))
-    entropy = torch.where(values.amax(-1) == values.amin(-1), 1.0, entropy.clamp(max=1))
+    entropy = _entropy(values, torch.tensor(values.shape[-1], dtype=torch.float64))
     entropy = entropy.to(values.dtype if values.is_floating_point() else torch.float64)
     return entropy if isinstance(scores, Tensor) else entropy.numpy()
 
 
+def _entropy(scores: Tensor, counts: Tensor) -> Tensor:
+    entropy = torch.special.entr(scores / scores.double().sum(-1, keepdim=True)).sum(-1) / counts.clamp(min=2).log()
+    is_even = (scores == scores[..., :1]).sum(-1) >= counts
+    return torch.where(is_even & ((scores[..., 0] > 0) | (scores.amax(-1) == 0)), 1.0, entropy.clamp(max=1))
+
+
 def refocus_select(
     model: Model,
-    points: Points,
+    points: AnyClouds,
     *,
     keep: str | int = "entropy",
     layer: nn.Module | str | None = None,
@@ -74,50 +87,66 @@ def refocus_select(
 
     Args:
         model: any classifier. Its pooling is found by watching one pass.
-        points: in the model's layout.
+        points: in the model's convention: a tensor, a `Batch`, a dict, or a tuple of its arguments.
         keep: `"entropy"` keeps H·N points, as the authors' code does, and no fewer than 32. `"paper"` keeps
             (1 − H)·N, as PSFT's eq. 5 is printed, which costs accuracy. An integer keeps that many.
         layer: a submodule, or its name, whose output should vote instead.
     """
-    check_keep(keep)
-    classifier, batch = Classifier.bind(model, points, channels_first, forward)
-    scores = influence(classifier, batch.points, layer=layer).scores
-    return batch.restore(least_influential(batch.points, scores, keep))
+    Refocus(keep)
+    runner, form = bind_points(model, points, channels_first, forward)
+    return form.per_point(least_influential(form.clouds, influence(runner, form.clouds, layer).scores, keep))
 
 
-def check_keep(keep: str | int) -> None:
+@dataclass(frozen=True)
+class Refocus:
+    keep: str | int = "entropy"
+    layer: nn.Module | str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.keep, str):
+            check_choice(self.keep, "keep", ("entropy", "paper"))
+        else:
+            check_int(self.keep, "keep")
+
+    def __call__(self, clouds: Clouds, context: Context) -> Clouds:
+        scores, route = influence(context.runner, clouds, self.layer)
+        if context.record:
+            context.record.note(clouds, "influence", scores)
+            context.record.route(clouds, route)
+        keep = least_influential(clouds, scores, self.keep)
+        return context.select(clouds, keep, f"they have the most influence, by {route}")
+
+
+def least_influential(clouds: Clouds, scores: Tensor, keep: str | int) -> Tensor:
+    """The keep mask for `scores` (B,N) that are zero in the padding."""
+    counts = clouds.counts.double()
     if isinstance(keep, str):
-        check_choice(keep, "keep", ("entropy", "paper"))
-    else:
-        check_int(keep, "keep")
+        entropy = _entropy(scores, counts)
+        counts = (
+            (entropy * counts + 1e-6).floor().clamp(min=_FEWEST_KEPT) if keep == "entropy" else (1 - entropy) * counts
+        )
+    return keep_first(influence_order(clouds, scores), counts.round() if isinstance(keep, str) else keep)
 
 
-def least_influential(points: Tensor, scores: Tensor, keep: str | int) -> Tensor:
-    count = points.shape[1]
-    if not isinstance(keep, str):
-        return keep_first(influence_order(points, scores), keep)
-    entropy = normalized_entropy(scores.double())
-    counts = (entropy * count + 1e-6).floor().clamp(min=_FEWEST_KEPT) if keep == "entropy" else (1 - entropy) * count
-    return keep_first(influence_order(points, scores), counts.round())
-
-
-def influence_order(points: Tensor, scores: Tensor) -> Tensor:
+def influence_order(clouds: Clouds, scores: Tensor) -> Tensor:
     """Ascending influence. Most points get no vote: among equals, isolated points come last, and the rest are drawn.
 
     Ranking all of them by isolation would keep clumps, and a coordinate would slice off a side.
     """
-    order = shuffled_order(points, seed=0)
-    if points.shape[1] > 1:
-        isolation = nearest(points[..., :3], min(3, points.shape[1] - 1)).distances.sum(-1)
-        order = refine(order, isolation.clamp(min=2 * isolation.median(1, keepdim=True).values))
-    return refine(order, scores)
+    order, padding = shuffled_order(clouds, seed=0), ~clouds.valid
+    if clouds.size > 1:
+        distances = nearest(clouds.xyz, min(3, clouds.size - 1), lengths=clouds.lengths).distances
+        isolation = distances.nan_to_num(posinf=0).sum(-1)
+        usual = isolation.masked_fill(padding, torch.nan).nanmedian(1, keepdim=True).values
+        order = refine(order, isolation.clamp(min=2 * usual))
+    return refine(order, scores.masked_fill(padding, torch.inf))
 
 
-def thin_by_influence(classifier: Classifier, points: Tensor, layer: nn.Module | None = None) -> Tensor:
+def thin_by_influence(runner: Runner, clouds: Clouds) -> Clouds:
     """Selection as it is trained: one count for the whole batch, drawn between half of the points and all."""
-    count = points.shape[1]
-    order = influence_order(points, influence(classifier, points, [0] * len(points), layer).scores)
-    return take(points, order[:, : int(torch.randint(-(-count // 2), count + 1, ()))])
+    clouds = resized(clouds, clouds.size)
+    order = influence_order(clouds, influence(runner, clouds).scores)
+    return clouds.take(order[:, : int(torch.randint(-(-clouds.size // 2), clouds.size + 1, ()))])
 
 
 class Influence(NamedTuple):
@@ -125,42 +154,43 @@ class Influence(NamedTuple):
     route: str
 
 
-def influence(
-    classifier: Classifier, points: Tensor, owners: Sequence[int] | None = None, layer: nn.Module | str | None = None
-) -> Influence:
+def influence(runner: Runner, clouds: Clouds, layer: nn.Module | str | None = None) -> Influence:
     """Each point's influence (B,N), by the best route that the model offers."""
-    parts = []
-    for chunk, chunk_owners in classifier.chunks(points, owners):
-        if layer is not None:
-            parts.append(_layer_influence(classifier, chunk, chunk_owners, layer))
-        else:
-            with classifier.traced(chunk, chunk_owners) as traced:
-                parts.append(_pooled_influence(traced, traced.trace.poolings_behind(traced.scores)))
-        if not parts[-1].route.endswith("votes"):
-            classifier.count_pass(chunk_owners)
-    return Influence(torch.cat([part.scores for part in parts]).to(points.device), parts[0].route)
+    routes = []
+
+    def find(positions: list[int], chunk: Clouds) -> Tensor:
+        with watched(runner, chunk, layer) as seen:
+            scores, route = _pooled_influence(seen) if seen.features is None else _layer_influence(seen, seen.features)
+        if not route.endswith("votes"):
+            runner.count(chunk)
+        routes.append(route)
+        return scores
+
+    return Influence(runner.per_point(clouds, find), routes[0])
 
 
-def _pooled_influence(traced: Traced, poolings: list[Pooling]) -> Influence:
-    batch, count = traced.points.shape[:2]
-    if poolings and all(pooling.pointwise for pooling in poolings) and traced.trace.count >= count:
+def _pooled_influence(seen: Watched) -> Influence:
+    (batch, count), poolings = seen.points.shape[:2], seen.trace.poolings_behind(seen.scores)
+    if poolings and all(pooling.pointwise for pooling in poolings) and seen.trace.count >= count:
         votes = [_votes(pooling.features[:batch, :count]) for pooling in poolings if pooling.features is not None]
         return Influence(torch.stack(votes).sum(0), "max-pool votes")
     linked: list[Any] = [pooling for pooling in poolings if pooling.edge and pooling.features is not None]
     if not linked:
-        return Influence(traced_attention(traced), "attention, since no max pool feeds the head")
+        return Influence(watched_attention(seen), "attention, since no max pool feeds the head")
     ones = [pooling.features.new_ones(pooling.shape) for pooling in linked]
-    (gradient,) = torch.autograd.grad([pooling.edge for pooling in linked], traced.points, ones)
-    return Influence(lengths(gradient[..., :3]), "gradient of the winning patch activations")
+    scores = _gradient_lengths([pooling.edge for pooling in linked], seen, ones)
+    return Influence(scores, "gradient of the winning patch activations")
 
 
-def _layer_influence(
-    classifier: Classifier, points: Tensor, owners: Sequence[int], layer: nn.Module | str
-) -> Influence:
-    batch, count = points.shape[:2]
-    with classifier.traced(points, owners, layer) as traced:
-        assert traced.features is not None
-        if traced.features.shape[1] == traced.trace.count >= count:
-            return Influence(_votes(traced.features.detach()[:batch, :count]), "the given layer's votes")
-        (gradient,) = torch.autograd.grad(traced.features.amax(1).sum(), traced.points)
-        return Influence(lengths(gradient[..., :3]), "gradient of the given layer's winning activations")
+def _layer_influence(seen: Watched, features: Tensor) -> Influence:
+    batch, count = seen.points.shape[:2]
+    if features.shape[1] == seen.trace.count >= count:
+        return Influence(_votes(features.detach()[:batch, :count]), "the given layer's votes")
+    scores = _gradient_lengths([features.amax(1).sum()], seen)
+    return Influence(scores, "gradient of the given layer's winning activations")
+
+
+def _gradient_lengths(outputs: list[Any], seen: Watched, weights: list[Tensor] | None = None) -> Tensor:
+    if (gradient := gradients_of(outputs, [seen.points], weights)[0]) is None:
+        raise NoGradient("this needs the model's gradient, but its pooling is detached from the points")
+    return lengths(gradient[..., :3])

@@ -1,17 +1,20 @@
 """Where a trigger may be: segments ranked by attention, and by how unlike the rest of the object they look."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from pcrobust._core.checks import check_choice, check_int, check_real
+from pcrobust._core.clouds import Clouds, take
 from pcrobust.geometry.graph import components
-from pcrobust.geometry.segments import SCALE, THRESHOLD, ball_members, pick_centres, voxel_members, wavelet_members
-from pcrobust.geometry.surface import NEIGHBORS, Surface
-from pcrobust.repairs.filling import find_mirrors
-from pcrobust.repairs.strays import LARGEST_CLUSTER, find_detached
+from pcrobust.geometry.neighbors import Neighbors, nearest
+from pcrobust.geometry.ordering import distinct
+from pcrobust.geometry.sampling import farthest
+from pcrobust.geometry.segments import SCALE, ball_members, voxel_members, wavelet_members
+from pcrobust.geometry.surface import FEWEST_POINTS, NEIGHBORS
+from pcrobust.repairs.strays import LARGEST_CLUSTER
 
 SUSPECT = 3.0  # the suspicion from which a point joins a suspect that it touches
 
@@ -35,53 +38,106 @@ class Search:
         check_real(self.scale, "scale", 0.01, 1000)
 
 
+class Graph(NamedTuple):
+    """The distinct points and their neighbours, so that neither order nor repeats can sway a result."""
+
+    clouds: Clouds
+    places: Tensor  # of each of the given points among them
+    neighbors: Neighbors
+
+    @classmethod
+    def of(cls, clouds: Clouds) -> "Graph":
+        own, places = distinct(replace(clouds, points=clouds.xyz.detach().double(), fields={}))
+        own = own.padded(max(own.size, NEIGHBORS + 1))
+        return cls(own, places, nearest(own.xyz, NEIGHBORS, lengths=own.lengths))
+
+    def smooth(self, values: Tensor) -> Tensor:
+        return take(values, self.neighbors.indices).mean(2)
+
+    def members(self, search: Search) -> Tensor:
+        """(B,n,centres)."""
+        centres = farthest(self.clouds.xyz, search.centres, self.clouds.lengths)
+        if search.segments == "wavelet":
+            members = wavelet_members(self.clouds, self.neighbors, centres, search.scale, cover=search.grow)
+        else:
+            members = (ball_members if search.segments == "ball" else voxel_members)(self.clouds, centres)
+        return members & self.clouds.valid[..., None]
+
+
 class Suspects(NamedTuple):
-    masks: list[np.ndarray]
-    scores: np.ndarray  # of each point
-    strength: float  # the mean score of the most suspicious points
+    masks: Tensor  # (B,suspects,N), of which some are empty
+    scores: Tensor  # (B,N)
+    strengths: Tensor  # (B,): the mean score of the most suspicious points
 
 
-def suspicion(surface: Surface, attention: np.ndarray) -> np.ndarray:
+def segment_means(members: Tensor, scores: Tensor) -> Tensor:
+    return (members * scores.nan_to_num(0, 0, 0)[..., None]).sum(1) / members.sum(1)
+
+
+def _mirror_gaps(clouds: Clouds, spacing: Tensor) -> tuple[Tensor, Tensor]:
+    """For the best plane across an axis: each point's distance (B,n) to the mirror image, and the share that match.
+
+    A hole can move the middle, so the planes through the origin are tried as well.
+    """
+    xyz, axes = clouds.xyz, torch.eye(3, dtype=torch.float64, device=spacing.device).repeat_interleave(2, 0)
+    low, high = xyz.amin(1), xyz.amax(1)
+    has_origin = (low < 0) & (high > 0) & ((low + high).abs() > 0.4 * spacing)
+    planes = torch.stack([(low + high) / 2, torch.where(has_origin, 0, (low + high) / 2)], -1).flatten(1)
+    heights = xyz @ axes.T - planes[:, None]
+    images = xyz[:, :, None] - 2 * heights[..., None] * axes
+    gaps = nearest(xyz, 1, images.flatten(1, 2), lengths=clouds.lengths).distances.view_as(heights) / spacing[..., None]
+    away = heights.abs() > spacing[..., None] / 2  # the rest match themselves
+    match, best = (clouds.mean((away & (gaps < 0.7)).double()) / (clouds.mean(away.double()) + 0.03)).max(1, True)
+    return gaps.take_along_dim(best[:, None], 2)[..., 0], match
+
+
+def suspicion(graph: Graph, attention: Tensor) -> Tensor:
     """High where points draw attention, lie denser than the object, and have no counterpart in its mirror image.
 
     The weights are a logistic fit to triggers on training clouds.
     """
-    smooth, mirror = surface.smooth, max(find_mirrors(surface), key=lambda mirror: mirror.match)
-    noticed = np.log(smooth(smooth(attention / (attention.mean() + 1e-30))) + 0.1)
-    dense = np.maximum(smooth(np.log(surface.spacing / surface.spacings)), 0)
-    lopsided = np.log(smooth(mirror.gaps) + 0.2) * mirror.match
-    return 1.8 * noticed + 9 * dense + 4.1 * lopsided
+    clouds, smooth, spacings = graph.clouds, graph.smooth, graph.neighbors.distances[..., :8].mean(2)
+    spacing = spacings.masked_fill(~clouds.valid, torch.nan).nanquantile(0.5, 1, keepdim=True)
+    gaps, match = _mirror_gaps(clouds, spacing)
+    noticed = (smooth(smooth(attention / (clouds.mean(attention)[:, None] + 1e-30))) + 0.1).log()
+    dense = smooth((spacing / spacings).log()).relu()
+    return 1.8 * noticed + 9 * dense + 4.1 * (smooth(gaps) + 0.2).log() * match
 
 
-def _members(surface: Surface, search: Search) -> np.ndarray:
-    centres = pick_centres(surface.xyz, search.centres)
-    if search.segments == "wavelet":
-        options = search.scale, THRESHOLD, search.grow
-        return wavelet_members(surface.xyz, surface.neighbors, centres, *options)
-    return (ball_members if search.segments == "ball" else voxel_members)(surface.xyz, centres)
+def _small_parts(graph: Graph) -> Tensor:
+    """The points of small detached components, unless the object consists of such."""
+    valid = graph.clouds.valid
+    labels = components(graph.neighbors.indices[..., :8], valid)
+    sizes = torch.zeros_like(labels).scatter_add(1, labels, valid.long()).gather(1, labels)
+    small = valid & (sizes <= LARGEST_CLUSTER * graph.clouds.counts[:, None])
+    return small & (graph.clouds.mean(small.double()) <= 2 * LARGEST_CLUSTER)[:, None]
 
 
-def find_suspects(surface: Surface, attention: np.ndarray, search: Search, beyond: float = -np.inf) -> Suspects:
+def find_suspects(clouds: Clouds, attention: Tensor, search: Search, beyond: float = -torch.inf) -> Suspects:
     """The top segments. With `grow`, one joint suspect: their suspicious points, and all such that touch those.
 
-    There are none unless the cloud's strength lies `beyond` the given one.
+    A cloud has none unless its strength lies `beyond` the given one.
     """
-    segments = cache(lambda: _members(surface, search))  # most clouds are settled without them
+    graph = Graph.of(clouds)
+    counts, valid, scores = graph.clouds.counts[:, None], graph.clouds.valid, attention.gather(1, graph.clouds.rows)
     if search.ranking == "random":
-        scores = np.random.default_rng(len(surface)).normal(size=search.centres) @ segments()
-    else:
-        scores = suspicion(surface, attention) if search.ranking == "suspicion" else attention
-    descending = np.sort(scores)[::-1]
-    strength = float(descending[: max(1, len(scores) // 32)].mean())
-    if strength <= beyond:
-        return Suspects([], scores, strength)
-    members = segments()
-    means = np.array([scores[member].mean() for member in members])
-    top = members[np.argsort(-means, kind="stable")[: search.suspects]]
-    if not search.grow:
-        return Suspects(list(top), scores, strength)
-    floor = descending[int(LARGEST_CLUSTER * len(scores))]
-    high = scores > (max(floor, min(SUSPECT, strength - 1)) if search.ranking == "suspicion" else floor)
-    labels = components(surface.neighbors, NEIGHBORS, high)
-    joint = np.isin(labels, labels[top.any(0) & high]) | np.any(find_detached(surface), 0)
-    return Suspects([joint] if joint.any() else [], scores, strength)
+        draws = torch.randn(search.centres, generator=torch.Generator().manual_seed(0)).to(scores.device)
+        scores = (graph.members(search) * draws).sum(2)
+    elif search.ranking == "suspicion":
+        scores = suspicion(graph, scores)
+    scores = scores.masked_fill(~valid | (counts < FEWEST_POINTS), -torch.inf)
+    descending, worst = scores.sort(descending=True).values, (counts // 32).clamp(min=1)
+    strengths = descending.cumsum(1).gather(1, worst - 1) / worst
+    masks = valid.new_zeros(len(clouds), 0, graph.clouds.size)
+    if (strengths > beyond).any():  # most batches are settled without segments
+        members = graph.members(search)
+        ranked = segment_means(members, scores).argsort(dim=1, descending=True, stable=True)
+        masks = take(members.mT, ranked[:, : search.suspects])
+    if masks.shape[1] and search.grow:
+        floor = descending.gather(1, (LARGEST_CLUSTER * counts.double()).long())
+        high = scores > (floor.maximum((strengths - 1).clamp(max=SUSPECT)) if search.ranking == "suspicion" else floor)
+        labels = components(graph.neighbors.indices, high)
+        touched = torch.zeros_like(labels).scatter_add(1, labels, (masks.any(1) & high).long()).gather(1, labels) > 0
+        masks = (touched | _small_parts(graph))[:, None]
+    masks = masks.take_along_dim(graph.places[:, None], 2) & clouds.valid[:, None] & (strengths > beyond)[..., None]
+    return Suspects(masks, scores.gather(1, graph.places), strengths[:, 0])

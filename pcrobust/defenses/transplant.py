@@ -1,6 +1,5 @@
 """The transplant test (purification paper, eqs. 11 to 15): a universal trigger fools the model on other clouds too."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -8,15 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._adapter.arguments import channels_last
-from pcrobust._adapter.classifier import Classifier, Model
+from pcrobust._adapter.modes import Model
+from pcrobust._adapter.runner import Runner
 from pcrobust._core.checks import Points, check_choice, check_int, check_real, to_host
-from pcrobust.data.batches import trusted_clouds
+from pcrobust._core.clouds import Clouds, take
+from pcrobust._core.layouts import channels_last
 from pcrobust.defenses.attention import attention_if_any
 from pcrobust.defenses.explanation import Verdict
+from pcrobust.defenses.suspects import Graph, Search, segment_means
+from pcrobust.defenses.trusted import read_trusted
 from pcrobust.geometry.ordering import canonical_order
-from pcrobust.geometry.segments import SCALE, THRESHOLD, pick_centres, wavelet_members
-from pcrobust.geometry.surface import Surface
+from pcrobust.geometry.surface import FEWEST_POINTS
 from pcrobust.geometry.transforms import with_channels
 
 _GAMMA = 0.5
@@ -70,104 +71,101 @@ def transplant_test(
             `"threshold"` is the paper's simpler rule, that under 30% of the hosts keep their class.
     """
     trial = Trial(hosts, mask_rate, decision)
-    clouds, first = trusted_clouds(clean, channels_first)
-    classifier = Classifier.discover(model, clouds[0], channels_first, forward, likely_first=first)
-    shape, channels = tuple(np.shape(segment))[-2:], clouds.shape[2]
-    transposed = classifier.channels_first if shape == (channels, channels) else shape[-1:] != (channels,)
+    runner, clouds = read_trusted(model, clean, (), channels_first, forward)
+    shape, channels = tuple(np.shape(segment))[-2:], clouds.channels
+    transposed = runner.call.channels_first if shape == (channels, channels) else shape[-1:] != (channels,)
     batch, _ = channels_last(segment, transposed and shape[:1] == (channels,), "segment")
     if len(batch.points) != 1:
         raise ValueError(f"segment must be one set of points, got a batch of {len(batch.points)}; test them in turn")
-    clouds = clouds[:hosts]
-    maps, log_probs = attention_if_any(classifier, clouds, [0] * len(clouds))
-    panel = make_panel(classifier, clouds, maps, log_probs, trial)
-    return judge(classifier, panel, [batch.points[0]], [0], trial, stop_early=False)[0]
+    clouds = clouds.subset(range(min(hosts, len(clouds))))
+    panel = make_panel(runner, clouds, *attention_if_any(runner, clouds), trial)
+    effects, verdicts = judge(runner, panel, _placed(batch.points, clouds.subset([0])), trial, stop_early=False)
+    return Verdict(float(effects[0, 0]), float(effects[0, 1]), bool(verdicts[0]))
 
 
-def make_panel(classifier: Classifier, clouds: Tensor, maps: Tensor, log_probs: Tensor, trial: Trial) -> Panel:
+def _placed(points: Tensor, like: Clouds) -> Clouds:
+    """New points (B,M,c) as clouds, with the fields of the nearest points of `like`."""
+    points = with_channels(points, like.points)
+    return replace(like, points=points, lengths=None, rows=like.rows.new_full(points.shape[:2], -1))
+
+
+def make_panel(runner: Runner, clouds: Clouds, maps: Tensor, log_probs: Tensor, trial: Trial) -> Panel:
     """Measure the control group: a genuine wing tip on a chair is an outlier too, and must not count as a trigger."""
-    panel = Panel(clouds[: trial.hosts], log_probs[: trial.hosts], torch.zeros(0, 2))
-    genuine = [_most_noticed(cloud, scores) for cloud, scores in zip(clouds[-_CONTROLS:], maps[-_CONTROLS:])]
-    generator, xyz = np.random.default_rng(0), to_host(clouds[..., :3]).reshape(-1, 3).astype(np.float64)
-    blobs = []
-    for part in genuine[::2]:
-        centre = generator.normal(xyz.mean(0), xyz.std(0))
-        blob = generator.normal(centre, to_host(part[:, :3]).std(0), (len(part), 3))
-        blobs.append(with_channels(torch.from_numpy(blob)[None], part[None])[0])
-    controls = [*genuine, *blobs]
-    effects = _effects(classifier, panel, controls, [0] * len(controls), range(len(panel.hosts)), trial.mask_rate)
+    labels = [own.start for own in clouds.fields.values() if not own.dtype.is_floating_point]  # a call may lack them
+    hosts = clouds.points[: trial.hosts, :, : clouds.channels + min(labels, default=clouds.points.shape[2])]
+    panel, last = Panel(hosts, log_probs[: trial.hosts], torch.zeros(0, 2)), range(len(clouds))[-_CONTROLS:]
+    controls = [genuine := _most_noticed(clouds.subset(last), maps[-_CONTROLS:])]
+    generator, xyz = np.random.default_rng(0), to_host(clouds.xyz).reshape(-1, 3).astype(np.float64)
+    for part in (genuine.subset([position]) for position in range(0, len(genuine), 2)):
+        blob = generator.normal(generator.normal(xyz.mean(0), xyz.std(0)), to_host(part.xyz[0]).std(0), (part.size, 3))
+        controls.append(_placed(torch.from_numpy(blob)[None], part))
+    effects = _effects(runner, panel, Clouds.cat(controls), range(len(hosts)), trial.mask_rate)
     return panel._replace(controls=effects.mean(1))
 
 
-def _most_noticed(cloud: Tensor, scores: Tensor) -> Tensor:
-    surface = Surface(cloud)
-    if not surface.usable:
-        return cloud[surface.rows]
-    members = wavelet_members(surface.xyz, surface.neighbors, pick_centres(surface.xyz, 32), SCALE, THRESHOLD, True)
-    return cloud[surface.rows[members[np.argmax(members @ to_host(scores)[surface.rows] / members.sum(1))]]]
+def _most_noticed(clouds: Clouds, maps: Tensor) -> Clouds:
+    graph = Graph.of(clouds)
+    members = graph.members(Search())
+    best = take(members.mT, segment_means(members, maps.gather(1, graph.clouds.rows)).argmax(1))
+    kept = graph.clouds.select(best | (graph.clouds.counts < FEWEST_POINTS)[:, None])
+    return clouds.take(kept.rows, kept.lengths)
 
 
-def _effects(
-    classifier: Classifier, panel: Panel, segments: Sequence[Tensor], owners: Sequence[int], hosts: range, rate: float
-) -> Tensor:
+def _effects(runner: Runner, panel: Panel, segments: Clouds, hosts: range, rate: float) -> Tensor:
     """(segments, hosts, 2): whether each host was fooled, and the confidence that it lost in its own class."""
-    clouds, hosted = [], panel.hosts[hosts.start : hosts.stop].cpu()
-    for segment in segments:
-        segment = segment.detach()[canonical_order(segment)].to(hosted)
-        targets = with_channels(hosted[..., : segment.shape[1]], segment.expand(len(hosted), -1, -1))
-        for host, target in zip(hosts, targets):
-            generator = np.random.default_rng(host)
-            joined = torch.cat([target, segment[torch.from_numpy(generator.random(len(segment)) < rate)]])
-            # Shuffled, since a model with a fixed pool size ignores whatever comes last.
-            clouds.append(joined.index_select(0, torch.from_numpy(generator.permutation(len(joined)))))
-    classifier = replace(classifier, device=panel.hosts.device)
-    after = classifier.log_probs(clouds, [owner for owner in owners for _ in hosts]).view(len(segments), len(hosts), -1)
+    segments = segments.take(canonical_order(segments.points, segments.valid), segments.lengths)
+    pasted = segments.subset([position for position in range(len(segments)) for _ in hosts])
+    device, hosted = pasted.points.device, panel.hosts[hosts.start : hosts.stop, :, : segments.points.shape[2]]
+    targets = with_channels(hosted.repeat(len(segments), 1, 1), pasted.points)
+    lots = torch.from_numpy(np.stack([np.random.default_rng(host).random(pasted.size) for host in hosts]))
+    is_pasted = pasted.valid & (lots < rate).repeat(len(segments), 1).to(device)
+    keep = torch.nn.functional.pad(is_pasted, (targets.shape[1], 0), value=True)
+    joined = replace(pasted, lengths=None).with_points(torch.cat([targets, pasted.points.detach()], 1))
+    # Shuffled, since a model with a fixed pool size ignores whatever comes last.
+    order = torch.from_numpy(np.random.default_rng(0).random(joined.size).argsort()).to(device)
+    after = runner.log_probs(joined.take(order.expand_as(keep)).select(keep[:, order])).unflatten(
+        0, (len(segments), -1)
+    )
     before, labels = panel.log_probs[hosts.start : hosts.stop].to(after).max(1)
-    drops = before.exp() - after.gather(2, labels.expand(len(segments), -1)[..., None])[..., 0].exp()
-    return torch.stack([(after.argmax(2) != labels).to(drops), drops], -1).cpu()
+    drops = before.exp() - after.take_along_dim(labels[None, :, None], 2)[..., 0].exp()
+    return torch.stack([(after.argmax(2) != labels).to(drops), drops], -1)
 
 
 def judge(
-    classifier: Classifier,
-    panel: Panel,
-    segments: Sequence[Tensor],
-    owners: Sequence[int],
-    trial: Trial,
-    stop_early: bool = True,
-) -> list[Verdict]:
-    """Test all segments together, a few hosts at a time, each until two standard errors cannot change its verdict."""
-    effects: list[list[Tensor]] = [[] for _ in segments]
-    verdicts, undecided, controls = {}, list(range(len(segments))), to_host(panel.controls)
+    runner: Runner, panel: Panel, segments: Clouds, trial: Trial, stop_early: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Each segment's mean effects (B,2), and whether it is adversarial.
+
+    All are tested together, a few hosts at a time, each until two standard errors cannot change its verdict.
+    """
+    device = segments.points.device
+    effects = torch.full((len(segments), len(panel.hosts), 2), torch.nan, dtype=torch.float64, device=device)
+    undecided, sides = list(range(len(segments))), effects.new_tensor([-2, 0, 2])[:, None, None]
     for start in range(0, len(panel.hosts), _HOSTS_A_ROUND):
-        if not undecided:
+        hosts = range(len(panel.hosts))[start : start + _HOSTS_A_ROUND]
+        found = _effects(runner, panel, segments.subset(undecided), hosts, trial.mask_rate)
+        effects[undecided, hosts.start : hosts.stop] = found.double()
+        mean = effects.nanmean(1)
+        error = ((effects - mean[:, None]).square().nanmean(1) / effects.isfinite().sum(1)).sqrt()
+        low, verdicts, high = is_adversarial(mean + sides * error, panel.controls.to(mean), trial.decision)
+        if not (undecided := ((low != high) | (not stop_early)).nonzero()[:, 0].tolist()):
             break
-        hosts, asked = range(start, min(start + _HOSTS_A_ROUND, len(panel.hosts))), undecided
-        found = _effects(
-            classifier, panel, [segments[i] for i in asked], [owners[i] for i in asked], hosts, trial.mask_rate
-        )
-        undecided = []
-        for index, new in zip(asked, found):
-            effects[index].append(new)
-            seen = torch.cat(effects[index]).double().numpy()
-            mean, doubt = seen.mean(0), 2 * seen.std(0) / np.sqrt(len(seen))
-            low, middle, high = (is_adversarial(mean + side * doubt, controls, trial.decision) for side in (-1, 0, 1))
-            verdicts[index] = Verdict(float(mean[0]), float(mean[1]), middle)
-            undecided += [index] * (low != high or not stop_early)
-    return [verdicts[index] for index in range(len(segments))]
+    return mean, verdicts
 
 
-def is_adversarial(effect: np.ndarray, controls: np.ndarray, decision: str) -> bool:
-    """Two-means always finds two clusters, so the upper one counts only if it stands apart from the control group."""
+def is_adversarial(effects: Tensor, controls: Tensor, decision: str) -> Tensor:
+    """For effects (...,2). Two-means always finds two clusters, so the upper must also exceed `controls`."""
     if decision == "threshold":
-        return bool(effect[0] > _PAPER_FOOLING)
-    if effect[0] < _LEAST_FOOLING or (effect <= np.quantile(controls, 0.75, axis=0)).all():
-        return False
-    samples = np.vstack([controls, effect])
-    samples = (samples - samples.min(0)) / np.maximum(np.ptp(samples, axis=0), 1e-12)
-    features = np.exp(-_GAMMA * ((samples[:, None] - samples) ** 2).sum(-1))
-    upper = samples.sum(1) > (samples.sum(1).min() + samples.sum(1).max()) / 2
-    for _ in range(20):
-        if upper.all() or not upper.any():
-            return False
-        lower_gap, upper_gap = (((features - features[side].mean(0)) ** 2).sum(1) for side in (~upper, upper))
-        upper = upper_gap < lower_gap
-    return bool(upper[-1])
+        return effects[..., 0] > _PAPER_FOOLING
+    stands_out = (effects[..., 0] >= _LEAST_FOOLING) & (effects > controls.quantile(0.75, 0)).any(-1)
+    samples = torch.cat([controls.expand(*effects.shape[:-1], -1, -1), effects[..., None, :]], -2)
+    samples = samples - samples.amin(-2, keepdim=True)
+    samples = samples / samples.amax(-2, keepdim=True).clamp(min=1e-12)
+    features = (-_GAMMA * (samples[..., None, :] - samples[..., None, :, :]).square().sum(-1)).exp()
+    totals = samples.sum(-1, keepdim=True)
+    upper = totals > (totals.amin(-2, keepdim=True) + totals.amax(-2, keepdim=True)) / 2
+    for _ in range(20):  # an empty side has a mean of NaN, which leaves no sample in the upper one
+        means = ((features * side).sum(-2, keepdim=True) / side.sum(-2, keepdim=True) for side in (~upper, upper))
+        lower_gaps, upper_gaps = ((features - mean).square().sum(-1, keepdim=True) for mean in means)
+        upper = upper_gaps < lower_gaps
+    return stands_out & upper[..., -1, 0]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from pcrobust._adapter.classifier import Model, modules_of
+from pcrobust._adapter.modes import Model, modules_of
 from pcrobust._core.storage import PathLike, digest, load_json, save_json
 from pcrobust.evaluation.scoring import Tally
 

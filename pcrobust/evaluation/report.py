@@ -27,6 +27,8 @@ class Estimate(NamedTuple):
 class Report:
     """Errors of some models on the same inputs. Rates are fractions; tables show them in percent.
 
+    For part segmentation a cloud's error is one minus its mean IoU, so `accuracy` is the instance mIoU.
+
     Attributes:
         models: their names.
         conditions: `"clean"`, then the corruptions.
@@ -45,9 +47,9 @@ class Report:
     conditions: list[str]
     trials: list[int]
     clouds: int
-    errors: list[list[list[int]]]
+    errors: list[list[list[float]]]
     scored: list[list[int]]
-    products: list[list[int]]
+    products: list[list[float]]
     baseline: str
     published: dict[str, float] | None
     details: dict[str, Any]
@@ -72,7 +74,7 @@ class Report:
             raise ValueError(f"{condition!r} was not run at severity {severity}")
         return sum(self.errors[row][column][part]) / scored
 
-    def accuracy(self, model: str, condition: str = CLEAN) -> float:
+    def accuracy(self, model: str, condition: str | None = CLEAN) -> float:
         return 1 - self.error(model, condition)
 
     def _combination(self, *terms: tuple[float, str, str | None]) -> tuple[float, float]:
@@ -134,12 +136,16 @@ class Report:
         def accuracy(error: Estimate) -> str:
             return percent(1 - error.value, 1 - error.high, 1 - error.low)
 
-        rows = [["%", *self.models], ["clean accuracy", *(accuracy(self.interval(m, CLEAN)) for m in self.models)]]
-        rows += [
-            [f"{name} error", *(percent(*self.interval(m, name)) for m in self.models)] for name in self.corruptions
-        ]
+        def cells(condition: str | None) -> list[str]:
+            errors = [self.interval(model, condition) for model in self.models]
+            return [accuracy(error) if is_miou or condition == CLEAN else percent(*error) for error in errors]
+
+        is_miou = self.details.get("measure") == "mIoU"
+        clean, corrupted = ("mIoU", "mIoU") if is_miou else ("accuracy", "error")
+        rows = [["%", *self.models], [f"clean {clean}", *cells(CLEAN)]]
+        rows += [[f"{name} {corrupted}", *cells(name)] for name in self.corruptions]
         if self.corruptions:
-            rows.append(["mean error", *(percent(*self.interval(model)) for model in self.models)])
+            rows.append([f"mean {corrupted}", *cells(None)])
             rows.append(["mCE", *(ratio(self.mce(model)) for model in self.models)])
             rows.append(["RmCE", *(ratio(self.rmce(model)) for model in self.models)])
         return rows

@@ -2,27 +2,43 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pcrobust._adapter.classifier import Classifier, Model, check_model, repeatable
+from pcrobust._adapter.conventions import discover
+from pcrobust._adapter.modes import Model, check_model, repeatable
+from pcrobust._adapter.runner import Runner
 from pcrobust._core import processes
 from pcrobust._core.checks import check_choice, check_int
+from pcrobust._core.clouds import Clouds
 from pcrobust._core.seeds import derive_seed, resolve_seed
 from pcrobust._core.storage import PathLike
 from pcrobust._version import __version__
 from pcrobust.corruptions.catalogue import SEVERITIES, SUITES
-from pcrobust.data.batches import Labelled, as_dataset, batches, fetch, is_stream, length
+from pcrobust.data.batches import (
+    as_dataset,
+    batches,
+    class_names,
+    fetch,
+    is_stream,
+    labelled_scores,
+    length,
+    with_labels_for,
+)
 from pcrobust.data.datasets import load_dataset
 from pcrobust.data.official import PUBLISHED_DGCNN, OfficialSuite
 from pcrobust.data.releases import MODELNET40_CLASSES
+from pcrobust.defenses.wrapper import Defense
 from pcrobust.evaluation.checkpoint import Checkpoint
+from pcrobust.evaluation.parts import Parts
 from pcrobust.evaluation.report import Report
 from pcrobust.evaluation.scoring import Scorer, Tally
-from pcrobust.evaluation.suites import Suite, apply
+from pcrobust.evaluation.suites import Suite
+from pcrobust.geometry.following import apply
 
 
 def evaluate(
@@ -44,9 +60,12 @@ def evaluate(
 ) -> Report:
     """Score each model on the same seeded inputs, whose points are shuffled. Data is read one batch at a time.
 
+    Models that score each point are scored by mIoU, against labels that follow their points.
+
     Args:
         models: a model, or a mapping of names to models.
-        data: a Dataset or DataLoader of (points, label), a pair (points, labels), or a folder for `load_dataset`.
+        data: a Dataset or DataLoader of (points, label), (points, class, parts), `Data` objects or dicts; a pair
+            (points, labels); or a folder for `load_dataset`.
         suite: `"modelnet-c"`, `"modelnet40-c"`, `"scanobjectnn-c"`, or a mapping of names to triggers, corruption
             names or functions of a channels-last batch. By default, an official folder's own, or else ModelNet-C.
         severities: every cloud is scored at each of these. With `"mixed"` it is scored at one, in turn.
@@ -56,6 +75,8 @@ def evaluate(
         classes: the model's class order, as the data's class names or numbers.
         checkpoint: a file that records progress. If it exists, the run resumes from it, or refuses it as another
             run's.
+        forward: `forward(model, points)`, for a model that takes or returns something else. A defense calls its own
+            model through it.
     """
     models = dict(models) if isinstance(models, Mapping) else {"model": models}
     if not models or not all(isinstance(name, str) for name in models):
@@ -68,15 +89,29 @@ def evaluate(
     batch_size, limit = check_int(batch_size, "batch_size"), None if limit is None else check_int(limit, "limit")
     world, shared_seed = processes.join(), torch.tensor(resolve_seed(seed) % 2**63)
     world.share_([shared_seed])
+    names = class_names(data)
+
+    def read_first() -> tuple[Clouds, Clouds]:
+        with repeatable(int(shared_seed)):
+            first = next(batches(data, 1))
+            return first, first if preprocess is None else apply(preprocess, first, "preprocess")
+
+    first, example = read_first()
+    runners = [_runner(model, example, channels_first, forward, len(names)) for model in models.values()]
+    with torch.no_grad():
+        outputs = [runner.run(example) for runner in runners]
+        if (labelled := with_labels_for(outputs[0], data)) is not data:
+            data = labelled
+            first, example = read_first()
+        outputs = [labelled_scores(replace(output, clouds=example)) for output in outputs]
+    if len({output.is_per_point for output in outputs}) > 1:
+        raise ValueError("some of the models score clouds and others points; evaluate them apart")
+    widths = [output.log_probs.shape[-1] for output in outputs]
+    with repeatable(int(shared_seed)):
+        parts = Parts(data, example, widths[0]) if outputs[0].is_per_point else None
+    classes, notes = (classes, []) if classes is not None or parts else _guess_classes(names, widths)
     plan = Suite.of(suite, severities, data, int(shared_seed))
-    with repeatable(plan.seed):
-        first = next(batches(data, 1)).clouds[0]
-        example = first if preprocess is None else apply(preprocess, [first], "preprocess")[0]
-    classifiers = [Classifier.discover(model, example, channels_first, forward) for model in models.values()]
-    widths = [classifier.log_probs([example], [0]).shape[1] for classifier in classifiers]
-    names = list(getattr(getattr(data, "dataset", data), "classes", None) or ())
-    classes, notes = (classes, []) if classes is not None else _guess_classes(names, widths)
-    scorer = Scorer(classifiers, plan, preprocess, _class_order(classes, names), is_recorded=checkpoint is not None)
+    scorer = Scorer(runners, plan, preprocess, _class_order(classes, names), parts, checkpoint is not None)
     record_file = None if checkpoint is None else Checkpoint(checkpoint, models.values())
 
     from tqdm.auto import tqdm
@@ -84,19 +119,25 @@ def evaluate(
     total = min(filter(None, (length(data), limit)), default=None)
     with tqdm(desc="evaluate", unit="cloud", total=total, disable=not progress or world.rank > 0) as bar:
         tally = _score(scorer, _numbered_batches(data, batch_size, limit, plan.seed), world, record_file, bar.update)
-    notes = [*plan.notes(), *notes, *_near_chance(dict(zip(models, widths)), len(names), tally)]
-    return _report(list(models), plan, tally, baseline, first, notes)
+    notes = [*plan.notes(), *notes, *(() if parts else _near_chance(dict(zip(models, widths)), len(names), tally))]
+    return _report(list(models), scorer, tally, baseline, first.xyz[0], notes)
+
+
+def _runner(model: Model, example: Clouds, channels_first: bool | None, forward: Model | None, classes: int) -> Runner:
+    if forward is not None and isinstance(model, Defense):
+        model, forward = model.through(forward), None
+    return discover(model, example, channels_first, forward, classes=classes)
 
 
 def _score(
     scorer: Scorer,
-    pending: Iterator[tuple[Callable[[], Labelled], int, list[int]]],
+    pending: Iterator[tuple[Callable[[], Clouds], int, list[int]]],
     world: processes.World,
     checkpoint: Checkpoint | None,
     advance: Callable[[int], Any],
 ) -> Tally:
     """The ranks take a batch each, and then add up their counts."""
-    shape = len(scorer.classifiers), len(scorer.suite.conditions)
+    shape = len(scorer.runners), len(scorer.suite.conditions)
     tally = Tally.empty(*shape)
     while turn := list(islice(pending, world.size)):
         own = Tally.empty(*shape)
@@ -140,7 +181,7 @@ def _near_chance(widths: Mapping[str, int], named: int, tally: Tally) -> Iterato
 
 def _numbered_batches(
     data: Any, size: int, limit: int | None, seed: int
-) -> Iterator[tuple[Callable[[], Labelled], int, list[int]]]:
+) -> Iterator[tuple[Callable[[], Clouds], int, list[int]]]:
     """How to read each batch, the count of clouds before it, and their indices. A rank only reads its own."""
     if not is_stream(data):
         chosen = min(limit or len(data), len(data))
@@ -154,8 +195,8 @@ def _numbered_batches(
             batch = next(stream, None) if limit is None or start < limit else None
         if batch is None:
             return
-        batch = Labelled(*(part[: None if limit is None else limit - start] for part in batch))  # type: ignore[arg-type]
-        yield (lambda batch=batch: batch), start, list(range(start, start + len(batch.labels)))  # type: ignore[misc]
+        batch = batch.subset(range(len(batch))[: None if limit is None else limit - start])
+        yield (lambda batch=batch: batch), start, list(range(start, start + len(batch)))  # type: ignore[misc]
 
 
 def _class_order(classes: Sequence[str] | Sequence[int] | None, names: Sequence[str]) -> Tensor | None:
@@ -175,8 +216,9 @@ def _class_order(classes: Sequence[str] | Sequence[int] | None, names: Sequence[
 
 
 def _report(
-    names: list[str], suite: Suite, tally: Tally, baseline: str | None, cloud: Tensor, notes: list[str]
+    names: list[str], scorer: Scorer, tally: Tally, baseline: str | None, cloud: Tensor, notes: list[str]
 ) -> Report:
+    suite, measure = scorer.suite, {"measure": "mIoU"} if scorer.parts else {}
     official = isinstance(suite.data, OfficialSuite) and list(suite.conditions.values())[1:] == list(
         SUITES[suite.data.name]
     )
@@ -196,7 +238,7 @@ def _report(
         clouds=tally.clouds,
         baseline="the published DGCNN" if published else baseline or names[0],
         published=published,
-        details={**suite.details(), "pcrobust": __version__, "torch": str(torch.__version__)},
+        details={**suite.details(), **measure, "pcrobust": __version__, "torch": str(torch.__version__)},
         notes=notes,
-        **tally.lists(),
+        **tally.lists(scorer.unit),
     )

@@ -7,11 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pcrobust._adapter.classifier import Classifier, repeatable
+from pcrobust._adapter.modes import repeatable
+from pcrobust._adapter.outputs import Output
+from pcrobust._adapter.runner import Runner
+from pcrobust._core.clouds import Clouds, cycled
 from pcrobust._core.seeds import derive_seed
 from pcrobust._core.storage import digest
-from pcrobust.data.batches import Labelled, check_labels
-from pcrobust.evaluation.suites import Suite, apply
+from pcrobust.data.batches import check_labels, labelled_scores, labels_of
+from pcrobust.evaluation.parts import Parts
+from pcrobust.evaluation.suites import Suite
+from pcrobust.geometry.following import apply
+
+_STEPS_OF_IOU = 10_000  # so that its sums are whole counts too
 
 
 @dataclass
@@ -43,60 +50,76 @@ class Tally:
         self.inputs += other.inputs
         self.sketch = self.sketch if self.sketch.numel() else other.sketch
 
-    def lists(self) -> dict[str, Any]:
-        return {name: counts.tolist() for name, counts in self.counts().items()}
+    def lists(self, unit: int = 1) -> dict[str, Any]:
+        """With the errors in clouds, if one wrong cloud has the count `unit`."""
+        scaled = (
+            {} if unit == 1 else {"errors": self.errors.double() / unit, "products": self.products.double() / unit**2}
+        )
+        return {name: counts.tolist() for name, counts in (self.counts() | scaled).items()}
 
 
 @dataclass
 class Scorer:
-    classifiers: list[Classifier]
+    runners: list[Runner]
     suite: Suite
     preprocess: Callable[[Tensor], Any] | None
     class_order: Tensor | None
+    parts: Parts | None  # if the models score points
     is_recorded: bool
 
-    def inputs(self, name: str, clouds: Sequence[Tensor], levels: Tensor, indices: Sequence[int]) -> list[Tensor]:
-        found: dict[int, Tensor] = {}
-        for severity in levels.unique().tolist():
-            rows = (levels == severity).nonzero()[:, 0].tolist()
-            found.update(
-                zip(rows, self.suite.inputs(name, severity, [clouds[r] for r in rows], [indices[r] for r in rows]))
-            )
+    @property
+    def unit(self) -> int:
+        """The count of one wrong cloud."""
+        return 1 if self.parts is None else _STEPS_OF_IOU
+
+    def inputs(self, name: str, clouds: Clouds, levels: Tensor, indices: Sequence[int]) -> Clouds:
+        severities = levels.tolist()
+        groups = sorted(clouds.groups(severities), key=lambda group: severities[group[0][0]])
+        inputs = Clouds.join(
+            [
+                (at, self.suite.inputs(name, severities[at[0]], some, [indices[row] for row in at]))
+                for at, some in groups
+            ]
+        )
         # Benchmark files store added points last, which no model may be allowed to exploit.
-        inputs = [
-            found[row].index_select(0, torch.randperm(len(found[row])).to(found[row].device))
-            for row in range(len(clouds))
-        ]
+        orders = torch.stack([cycled(torch.randperm(size), inputs.size, 0) for size in inputs.sizes])
+        inputs = inputs.take(orders.to(inputs.points.device), inputs.lengths)
         return inputs if self.preprocess is None else apply(self.preprocess, inputs, "preprocess")
 
-    def predict(self, log_probs: Tensor, labels: Tensor) -> Tensor:
-        known = log_probs.shape[1]
+    def errors(self, output: Output) -> Tensor:
+        """(B,), in `unit`s."""
+        log_probs = output.log_probs.cpu()
+        if self.parts is not None:
+            return (self.unit * (1 - self.parts.iou(log_probs, output.clouds))).round().long()
+        labels, known = labels_of(output.clouds).cpu(), log_probs.shape[1]
         if self.class_order is not None and len(self.class_order) != known:
             raise ValueError(f"classes lists {len(self.class_order)} classes, but the model scores {known}")
         if self.class_order is None:
             check_labels(labels, known)
         predictions = log_probs.argmax(1) if self.class_order is None else self.class_order[log_probs.argmax(1)]
-        return predictions.masked_fill(log_probs.isnan().any(1), -1)
+        return ((predictions != labels) | log_probs.isnan().any(1)).long()
 
-    def score(self, batch: Labelled, start: int, indices: list[int], only_inputs: bool = False) -> Tally:
-        tally = Tally.empty(len(self.classifiers), len(self.suite.conditions))
+    def score(self, clouds: Clouds, start: int, indices: list[int], only_inputs: bool = False) -> Tally:
+        tally = Tally.empty(len(self.runners), len(self.suite.conditions))
         wrong = torch.zeros(len(indices), *tally.errors.shape[:2], dtype=torch.long)
-        clouds, labels, sketch = list(batch.clouds), batch.labels.cpu(), torch.zeros(wrong.shape)
-        chain = digest({f"{self.class_order}": labels})
+        sketch, chain = (
+            torch.zeros(wrong.shape),
+            digest({f"{self.class_order} {name}": v for name, v in clouds.attributes.items()}),
+        )
         for column, name in enumerate(self.suite.conditions):
             for levels in self.suite.levels(name, start + torch.arange(len(indices))):
                 with repeatable(derive_seed(self.suite.seed, start, int(levels[0]), *name.encode())):
                     inputs = self.inputs(name, clouds, levels, indices)
-                chain = digest({chain: torch.cat(inputs), "levels": levels}) if self.is_recorded else chain
+                chain = digest({chain: inputs.points, "levels": levels}) if self.is_recorded else chain
                 if only_inputs:
                     continue
                 tally.scored[column] += levels.bincount(minlength=6)
-                for row, classifier in enumerate(self.classifiers):
-                    log_probs = classifier.log_probs(inputs, [0] * len(inputs)).cpu()
-                    missed = self.predict(log_probs, labels) != labels
-                    wrong[:, row, column] += missed
-                    tally.errors[row, column] += levels[missed].bincount(minlength=6)
-                    sketch[:, row, column] += _sketch(log_probs)
+                for row, runner in enumerate(self.runners):
+                    with torch.no_grad():
+                        output = labelled_scores(runner.run(inputs))
+                    wrong[:, row, column] += (errors := self.errors(output))
+                    tally.errors[row, column].index_add_(0, levels, errors)
+                    sketch[:, row, column] += _sketch(output.cloud_log_probs.cpu())
         tally.products += wrong.flatten(1).T @ wrong.flatten(1)
         tally.inputs, tally.sketch = [int(chain[:12], 16)], sketch
         return tally

@@ -1,35 +1,22 @@
 """The inputs of an evaluation: each condition of a suite, as a function from a clean batch to what the models see."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pcrobust._adapter.classifier import by_size
-from pcrobust._core.checks import as_batch, check_choice, check_int
+from pcrobust._core.checks import check_choice, check_int
+from pcrobust._core.clouds import Clouds
 from pcrobust.attacks.triggers import Trigger
 from pcrobust.corruptions import visibility
 from pcrobust.corruptions.catalogue import CORRUPTIONS, SUITES, corrupt
 from pcrobust.data.batches import fetch
 from pcrobust.data.official import OfficialSuite
 from pcrobust.evaluation.report import CLEAN
-
-
-def apply(function: Callable[[Tensor], Any], clouds: Sequence[Tensor], name: str) -> list[Tensor]:
-    """Call a user's function on batches of equal clouds. It gets copies, since it may write into them."""
-    results: dict[int, Tensor] = {}
-    for positions, batch in by_size(clouds):
-        output = function(batch)
-        parts = output if isinstance(output, list) else [output]
-        changed = [cloud for part in parts for cloud in as_batch(part, f"the result of {name}").points]
-        if len(changed) != len(positions):
-            raise ValueError(
-                f"{name} got a batch of {len(positions)} clouds, and must return as many, not {len(changed)}"
-            )
-        results.update(zip(positions, changed))
-    return [results[position] for position in range(len(clouds))]
+from pcrobust.geometry.following import apply
 
 
 @dataclass
@@ -87,20 +74,19 @@ class Suite:
         mixed = isinstance(self.severities, str)
         return (indices % 5 + 1)[None] if mixed else torch.tensor(self.severities)[:, None].expand(-1, len(indices))
 
-    def inputs(self, name: str, severity: int, clouds: Sequence[Tensor], indices: Sequence[int]) -> list[Tensor]:
+    def inputs(self, name: str, severity: int, clouds: Clouds, indices: Sequence[int]) -> Clouds:
         condition = self.conditions[name]
         if condition is None:
-            return list(clouds)
+            return clouds
         if callable(condition):
             return apply(condition, clouds, f"suite[{name!r}]")
         if isinstance(self.data, OfficialSuite):
-            return list(fetch(self.data.corrupted(condition, severity), indices).clouds)
-        if self._ray_cast(condition):
-            meshes = map(self.data.mesh, indices)
-            return [
-                corrupt(cloud, condition, severity, seed=self.seed, mesh=mesh) for cloud, mesh in zip(clouds, meshes)
-            ]
-        return apply(lambda batch: corrupt(batch, condition, severity, seed=self.seed), clouds, condition)
+            stored = fetch(self.data.corrupted(condition, severity), indices)
+            return replace(stored, owners=clouds.owners, attributes=clouds.attributes)
+        meshes = [self.data.mesh(index) for index in indices] if self._ray_cast(condition) else None
+        return apply(
+            partial(corrupt, name=condition, severity=severity, seed=self.seed, mesh=meshes), clouds, condition
+        )
 
     def _ray_cast(self, condition: str) -> bool:
         return condition in visibility.CORRUPTIONS and getattr(self.data, "has_meshes", False)

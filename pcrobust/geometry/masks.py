@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from pcrobust._core.checks import MAX_POINTS, Points, as_batch, as_tensor, check_entries, check_int
+from pcrobust._core.clouds import Clouds
 from pcrobust.geometry.ordering import ranks
-from pcrobust.geometry.sampling import resize
+from pcrobust.geometry.sampling import resized
 
 
 def keep_first(order: Tensor, counts: Tensor | int) -> Tensor:
@@ -41,6 +42,6 @@ def apply_mask(points: Points, keep: Points, *, size: int | None = None) -> Any:
     if size is not None:
         size = check_int(size, "size", 1, MAX_POINTS)
         check_entries(len(clouds) * size * points.shape[-1], "lower size or split the batch")
-        return batch.restore(torch.stack([resize(cloud, size) for cloud in clouds]))
+        return batch.restore(resized(Clouds.of(clouds), size).points)
     restored = [cloud.numpy() if batch.numpy else cloud for cloud in clouds]
     return restored[0] if batch.single else restored

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._core.checks import Points, as_batch, check_choice, check_entries, check_int, to_host, widen
-from pcrobust._core.threads import parallel_map, shares
+from pcrobust._core.checks import to_host, widen
+from pcrobust._core.clouds import take
+from pcrobust._core.threads import has_kernels, parallel_map, shares
 from pcrobust.geometry import _keops
-from pcrobust.geometry.ordering import canonical_order, ranks, take
+from pcrobust.geometry.ordering import canonical_order, ranks
 
 BACKENDS = ("auto", "numba", "keops", "torch")
 MAX_K = 1024
@@ -30,47 +31,25 @@ class Neighbors(NamedTuple):
     indices: Any
 
 
-def knn(points: Points, k: int, *, queries: Points | None = None, backend: str = "auto") -> Neighbors:
-    """Find the `k` nearest points to each query, exactly, in memory linear in N.
+def nearest(
+    xyz: Tensor, k: int, queries: Tensor | None = None, backend: str = "auto", lengths: Tensor | None = None
+) -> Neighbors:
+    """`knn` for batches that are already checked, without gradients.
 
-    Args:
-        points: (B,N,C) or (N,C), xyz first.
-        k: neighbours for each query.
-        queries: (B,M,C) or (M,C). Without them each point is a query, and is not its own neighbour.
-        backend: `"numba"` (a k-d tree on the CPU), `"keops"`, `"torch"` (chunked), or `"auto"`, which takes the tree
-            on the CPU and KeOps for large CUDA inputs.
-
-    >>> knn(torch.tensor([[0.0, 0, 0], [3, 4, 0], [9, 9, 9]]), 1).indices.tolist()
-    [[1], [0], [1]]
+    Only the first `lengths` points of a cloud are found. Where they are too few, the distances are infinite.
     """
-    check_choice(backend, "backend", BACKENDS)
-    batch = as_batch(points)
-    xyz, targets, dtype = batch.xyz, None, batch.points.dtype
-    if queries is not None:
-        asked = as_batch(queries, "queries").points
-        if len(asked) != len(xyz) or asked.device != xyz.device:
-            raise ValueError(
-                f"queries must match points in batch size and device, got {len(asked)} on {asked.device} "
-                f"and {len(xyz)} on {xyz.device}"
-            )
-        dtype = torch.promote_types(dtype, asked.dtype)
-        xyz, targets = widen(xyz.to(dtype)), widen(asked[..., :3].to(dtype))
-    available = xyz.shape[1] - (queries is None)
-    k = check_int(k, "k", 1, min(available, MAX_K), f"each query has {available} other points; the limit is {MAX_K}")
-    check_entries((xyz if targets is None else targets)[..., 0].numel() * k, "lower k or split the batch")
-    distances, indices = nearest(xyz, k, targets, backend)
-    if torch.is_grad_enabled() and (xyz.requires_grad or (targets is not None and targets.requires_grad)):
-        distances = _distances(xyz, xyz if targets is None else targets, indices)
-    return Neighbors(batch.restore(distances.to(dtype)), batch.restore(indices))
-
-
-def nearest(xyz: Tensor, k: int, queries: Tensor | None = None, backend: str = "auto") -> Neighbors:
-    """`knn` for batches that are already checked, without gradients."""
     xyz = widen(xyz.detach())
     queries = None if queries is None else widen(queries.detach())
-    if backend == "numba" or (backend == "auto" and xyz.device.type == "cpu"):
-        found = tree_search(to_host(xyz), k, None if queries is None else to_host(queries))
+    if backend == "numba" or (backend == "auto" and has_kernels(xyz)):
+        arrays = to_host(xyz), k, None if queries is None else to_host(queries)
+        found = tree_search(*arrays) if lengths is None else _ragged_tree_search(*arrays, lengths.tolist())
         return Neighbors(*(torch.from_numpy(part).to(xyz.device) for part in found))
+    if lengths is not None:  # padding is moved out of the way
+        padding = torch.arange(xyz.shape[1], device=xyz.device) >= lengths[:, None]
+        reach = (xyz if queries is None else torch.cat([xyz, queries], 1)).abs().amax((1, 2), keepdim=True)
+        distances, indices = nearest(xyz + padding[..., None] * (8 * reach + 1), k, queries, backend)
+        lacking = indices >= lengths[:, None, None]
+        return Neighbors(distances.masked_fill(lacking, torch.inf), indices.masked_fill(lacking, 0))
     # The brute-force backends settle ties by position, so they see the points in canonical order.
     order = canonical_order(xyz)
     targets = xyz if queries is None else queries
@@ -80,7 +59,23 @@ def nearest(xyz: Tensor, k: int, queries: Tensor | None = None, backend: str = "
         after_self = (places == ranks(order)[..., None]).cumsum(-1)[..., :k] > 0
         places = torch.where(after_self, places[..., 1:], places[..., :k])
     indices = order.gather(1, places.flatten(1)).view_as(places)
-    return Neighbors(_distances(xyz, targets, indices).cummax(-1).values, indices)
+    return Neighbors(distances_to(xyz, targets, indices).cummax(-1).values, indices)
+
+
+def _ragged_tree_search(xyz: np.ndarray, k: int, queries: np.ndarray | None, sizes: list[int]) -> Neighbors:
+    shape = (*(xyz if queries is None else queries).shape[:2], k)
+    distances, indices = np.full(shape, np.inf, xyz.dtype), np.zeros(shape, np.int64)
+
+    def search(cloud: int) -> None:
+        if count := min(k, sizes[cloud] - (queries is None)):
+            found = tree_search(
+                xyz[None, cloud, : sizes[cloud]], count, None if queries is None else queries[None, cloud]
+            )
+            part = cloud, slice(found.indices.shape[1]), slice(count)
+            distances[part], indices[part] = found.distances[0], found.indices[0]
+
+    parallel_map(search, range(len(xyz)), sum(sizes))
+    return Neighbors(distances, indices)
 
 
 def tree_search(xyz: np.ndarray, k: int, queries: np.ndarray | None = None) -> Neighbors:
@@ -116,7 +111,7 @@ def spatial_order(xyz: np.ndarray) -> np.ndarray:
     return _kdtree.build(np.ascontiguousarray(xyz, np.float64), _CACHED_POINTS)[0][:, 3].astype(np.int64)
 
 
-def _distances(xyz: Tensor, queries: Tensor, indices: Tensor) -> Tensor:
+def distances_to(xyz: Tensor, queries: Tensor, indices: Tensor) -> Tensor:
     return torch.linalg.vector_norm(take(xyz, indices) - queries[:, :, None], dim=-1)
 
 

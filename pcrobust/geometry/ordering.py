@@ -1,20 +1,18 @@
-"""Point order: a canonical one that hides the caller's, and gathering by index."""
+"""Point order: a canonical one that hides the caller's."""
 
 import torch
 from torch import Tensor
 
-
-def take(values: Tensor, indices: Tensor) -> Tensor:
-    """Rows of `values` (B,N,C) at `indices` (B,...), as (B,...,C). Its backward pass beats fancy indexing."""
-    batch, count, channels = values.shape
-    offsets = torch.arange(batch, device=indices.device).view(-1, *[1] * (indices.ndim - 1)) * count
-    return values.flatten(0, 1).index_select(0, (indices + offsets).flatten()).view(*indices.shape, channels)
+from pcrobust._core.clouds import Clouds
 
 
-def canonical_order(points: Tensor) -> Tensor:
-    """Indices (...,N) that sort points by x, then y, then z. Shuffling, shifting and rescaling do not change it."""
+def canonical_order(points: Tensor, valid: Tensor | None = None) -> Tensor:
+    """Indices (...,N) that sort points by x, then y, then z. Shuffling, shifting and rescaling do not change it.
+
+    Padding, which is not `valid`, comes last.
+    """
     x, y, z = points.detach()[..., :3].unbind(-1)
-    return refine(refine(z.argsort(dim=-1), y), x)
+    return refine(refine(z.argsort(dim=-1), y), x if valid is None else torch.where(valid, x, torch.inf))
 
 
 def refine(order: Tensor, keys: Tensor) -> Tensor:
@@ -22,10 +20,21 @@ def refine(order: Tensor, keys: Tensor) -> Tensor:
     return order.gather(-1, keys.gather(-1, order).argsort(dim=-1, stable=True))
 
 
-def shuffled_order(points: Tensor, seed: int) -> Tensor:
-    """A seeded random order of the points themselves, whichever order they came in."""
-    draw = torch.randperm(points.shape[-2], generator=torch.Generator().manual_seed(seed))
-    return canonical_order(points)[..., draw.to(points.device)]
+def shuffled_order(clouds: Clouds, seed: int) -> Tensor:
+    """A seeded random order (B,N) of the points themselves, whichever order they came in. Padding comes last."""
+    draws = {size: torch.arange(clouds.size) for size in clouds.sizes}
+    for size, draw in draws.items():
+        draw[:size] = torch.randperm(size, generator=torch.Generator().manual_seed(seed))
+    places = torch.stack([draws[size] for size in clouds.sizes]).to(clouds.points.device)
+    return canonical_order(clouds.points, None if clouds.lengths is None else clouds.valid).gather(1, places)
+
+
+def distinct(clouds: Clouds) -> tuple[Clouds, Tensor]:
+    """The distinct points in canonical order, with their `rows` in `clouds`, and the place (B,N) of each among them."""
+    order = canonical_order(clouds.points)
+    ordered = clouds.renumbered().take(order)
+    is_new = torch.nn.functional.pad(ordered.xyz.diff(dim=1).ne(0).any(-1), (1, 0), value=True)
+    return ordered.select(is_new), torch.empty_like(order).scatter(1, order, is_new.cumsum(1) - 1)
 
 
 def ranks(order: Tensor) -> Tensor:

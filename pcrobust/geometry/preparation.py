@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from pcrobust._core.checks import MAX_POINTS, Points, as_batch, check_choice, check_int
-from pcrobust.geometry.graph import components
 from pcrobust.geometry.sampling import resize
-from pcrobust.geometry.surface import NEIGHBORS, Surface
+from pcrobust.geometry.surface import NEIGHBORS, Surface, components
 from pcrobust.geometry.transforms import to_unit_sphere, transform, with_xyz
 
 Direction = str | Sequence[float]

@@ -1,18 +1,19 @@
 """Farthest-point sampling, and bringing a cloud to an exact size."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._core.checks import Points, as_batch, check_int, to_host, widen
-from pcrobust._core.threads import parallel_map
-from pcrobust.geometry.ordering import canonical_order, shuffled_order, take
+from pcrobust._core.checks import check_int, to_host, widen
+from pcrobust._core.clouds import Clouds, take
+from pcrobust._core.threads import has_kernels, parallel_map
+from pcrobust.geometry.forms import AnyClouds, read_clouds
+from pcrobust.geometry.ordering import canonical_order, shuffled_order
 
 
-def farthest_point_sample(points: Points, count: int) -> Any:
+def farthest_point_sample(points: AnyClouds, count: int) -> Any:
     """Pick `count` distinct indices (B,count), each the farthest point from those before it.
 
     The start is the point farthest from the centroid, and ties go to the lowest coordinates, so the order of the input
@@ -21,58 +22,58 @@ def farthest_point_sample(points: Points, count: int) -> Any:
     >>> farthest_point_sample(torch.tensor([[0.0, 0, 0], [1, 0, 0], [5, 0, 0]]), 2).tolist()
     [2, 0]
     """
-    batch = as_batch(points)
-    count = check_int(count, "count", 1, batch.points.shape[1], "the number of points")
-    return batch.restore(farthest(batch.xyz, count))
+    form = read_clouds(points)
+    clouds, count = form.clouds, check_int(count, "count", 1, min(form.clouds.sizes), "the number of points")
+    chosen = farthest(clouds.xyz, count, clouds.lengths)
+    return form.per_cloud(chosen + clouds.starts[:, None] if form.kind == "packed" else chosen)
 
 
-def farthest(xyz: Tensor, count: int) -> Tensor:
-    """`farthest_point_sample` for a batch that is already checked."""
-    if xyz.device.type != "cpu":
-        return _farthest_on_device(widen(xyz.detach()), count)
+def farthest(xyz: Tensor, count: int, lengths: Tensor | None = None) -> Tensor:
+    """`farthest_point_sample` for a batch that is already checked. A cloud with too few points uses them in turn."""
+    if not has_kernels(xyz):
+        return _farthest_in_torch(widen(xyz.detach()), count, lengths)
     from pcrobust.geometry import _sampling_kernels
 
     clouds, chosen = np.ascontiguousarray(to_host(xyz)), np.empty((len(xyz), count), np.int64)
-    work = len(xyz) * xyz.shape[1] * count // 256
-    parallel_map(lambda cloud: _sampling_kernels.farthest(clouds[cloud], chosen[cloud]), range(len(xyz)), work)
+    sizes = [xyz.shape[1]] * len(xyz) if lengths is None else lengths.tolist()
+
+    def sample(cloud: int) -> None:
+        _sampling_kernels.farthest(clouds[cloud, : sizes[cloud]], chosen[cloud, : sizes[cloud]])
+        if sizes[cloud] < count:
+            chosen[cloud] = np.resize(chosen[cloud, : sizes[cloud]], count)
+
+    parallel_map(sample, range(len(xyz)), len(xyz) * xyz.shape[1] * count // 256)
     return torch.from_numpy(chosen)
 
 
-def _farthest_on_device(xyz: Tensor, count: int) -> Tensor:
-    order = canonical_order(xyz)
+def _farthest_in_torch(xyz: Tensor, count: int, lengths: Tensor | None = None) -> Tensor:
+    lengths = torch.full((len(xyz),), xyz.shape[1], device=xyz.device) if lengths is None else lengths
+    valid = torch.arange(xyz.shape[1], device=xyz.device) < lengths[:, None]
+    order = canonical_order(xyz, valid)
     xyz = take(xyz, order)
-    gaps = torch.full_like(xyz[..., :1], torch.inf)
-    chosen = [torch.linalg.vector_norm(xyz - xyz.mean(1, keepdim=True), dim=-1, keepdim=True).argmax(1, keepdim=True)]
-    for _ in range(count - 1):
-        offsets = xyz - xyz.gather(1, chosen[-1].expand(-1, 1, 3))
-        gaps = gaps.minimum(torch.linalg.vector_norm(offsets, dim=-1, keepdim=True)).scatter_(1, chosen[-1], -1.0)
+    centroid = (xyz * valid[..., None]).sum(1, keepdim=True) / lengths[:, None, None]
+    gaps = torch.where(valid, torch.inf, -2.0).to(xyz.dtype)
+    chosen = [gaps.minimum((xyz - centroid).norm(dim=-1)).argmax(1, keepdim=True)]
+    for _ in range(min(count, xyz.shape[1]) - 1):
+        gaps = gaps.minimum((xyz - take(xyz, chosen[-1])).norm(dim=-1)).scatter(1, chosen[-1], -1.0)
         chosen.append(gaps.argmax(1, keepdim=True))
-    return order.gather(1, torch.cat(chosen, 1)[..., 0])
+    return order.gather(1, torch.cat(chosen, 1).gather(1, torch.arange(count, device=xyz.device) % lengths[:, None]))
+
+
+def resized(clouds: Clouds, size: int) -> Clouds:
+    """With exactly `size` points: an even draw of them, or all of them and then repeats, never zeros."""
+    if clouds.lengths is None and clouds.size == size:
+        return clouds
+    places, counts = torch.arange(size, device=clouds.points.device), clouds.counts[:, None]
+    drawn = shuffled_order(clouds, seed=0).gather(1, places % counts)
+    return clouds.take(torch.where(counts > size, drawn.sort().values, torch.where(places < counts, places, drawn)))
 
 
 def resize(points: Tensor, size: int) -> Tensor:
-    """Bring (...,N,C) to `size` points: an even draw of them, or all of them and then repeats, never zeros."""
-    count = points.shape[-2]
-    if count == size:
+    """`resized` for a batch (B,N,C), or one cloud (N,C)."""
+    if points.shape[-2] == size:
         return points
-    order = shuffled_order(points, seed=0)
-    if size < count:
-        indices = order[..., :size].sort().values
-    else:
-        places = torch.arange(size, device=points.device)
-        indices = torch.where(places < count, places, order[..., places % count])
-    return points.take_along_dim(indices[..., None], -2)
-
-
-def pad(clouds: Sequence[Tensor], size: int) -> Tensor:
-    """Unequal (N,C) clouds as one batch of `size`, where each is followed by repeats spread evenly over it."""
-    if all(len(cloud) == size for cloud in clouds):
-        return torch.stack(list(clouds))
-    padded = torch.nn.utils.rnn.pad_sequence(list(clouds), batch_first=True, padding_value=torch.inf)
-    counts = torch.tensor([len(cloud) for cloud in clouds], device=padded.device)[:, None]
-    places = torch.arange(size, device=padded.device)
-    repeats = canonical_order(padded).gather(1, (places - counts).clamp(min=0) * counts // (size - counts).clamp(min=1))
-    return take(padded, torch.where(places < counts, places, repeats))
+    return resized(Clouds.of(points.reshape(-1, *points.shape[-2:])), size).points.view(*points.shape[:-2], size, -1)
 
 
 def fibonacci_sphere(count: int) -> Tensor:

@@ -1,18 +1,26 @@
 """Cutting a cloud into overlapping segments around farthest-point centres (purification paper, eqs. 5 to 10)."""
 
 import functools
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from pcrobust._core.checks import Batch, Points, as_batch, check_entries, check_int, check_real, to_host
-from pcrobust._core.threads import parallel_map
-from pcrobust.geometry.neighbors import MAX_K, spatial_order, tree_search
+from pcrobust._core.checks import check_entries, check_int, check_real, to_host
+from pcrobust._core.clouds import Clouds, take
+from pcrobust._core.threads import has_kernels, parallel_map
+from pcrobust.geometry.forms import AnyClouds, read_clouds
+from pcrobust.geometry.graph import normalized_adjacency
+from pcrobust.geometry.neighbors import MAX_K, Neighbors, nearest, spatial_order
+from pcrobust.geometry.ordering import ranks
 from pcrobust.geometry.sampling import farthest
 
 SCALE = 10.0
 THRESHOLD = 0.1
+_POINTS_IN_CACHE = 4096
 
 
 @functools.lru_cache
@@ -22,73 +30,100 @@ def _coefficients(scale: float) -> np.ndarray:
     return np.polynomial.Chebyshev.interpolate(hat, 200, (0, 2)).trim(1e-4).coef
 
 
-def wavelets(neighbors: np.ndarray, centres: np.ndarray, scale: float) -> np.ndarray:
+def wavelets(clouds: Clouds, graph: Neighbors, centres: Tensor, scale: float) -> Tensor:
+    """(B,N,centres), by Chebyshev filtering of an impulse at each of `centres` (B,centres)."""
+    if not has_kernels(centres):
+        return _wavelets_in_torch(clouds, graph, centres, scale)
     from pcrobust.geometry._graph_kernels import IMPULSES, chebyshev, symmetric_graph
 
-    graph = symmetric_graph(neighbors)
-    parts = [
-        chebyshev(*graph, centres[at : at + IMPULSES], _coefficients(scale)) for at in range(0, len(centres), IMPULSES)
-    ]
-    return (parts[0] if len(parts) == 1 else np.hstack(parts))[:, : len(centres)].T
+    values = np.zeros((*clouds.rows.shape, centres.shape[1]), np.float32)
+    neighbors, impulses = graph.indices.numpy(), centres.numpy()
+
+    def filter_cloud(cloud: int) -> None:
+        size = clouds.sizes[cloud]
+        own = symmetric_graph(np.ascontiguousarray(neighbors[cloud, :size, : max(size - 1, 1)]))
+        for at in range(0, centres.shape[1], IMPULSES):
+            some = impulses[cloud, at : at + IMPULSES]
+            values[cloud, :size, at : at + IMPULSES] = chebyshev(*own, some, _coefficients(scale))[:, : len(some)]
+
+    parallel_map(filter_cloud, range(len(clouds)), sum(clouds.sizes))
+    return torch.from_numpy(values)
+
+
+def _wavelets_in_torch(clouds: Clouds, graph: Neighbors, centres: Tensor, scale: float) -> Tensor:
+    is_first = torch.arange(graph.indices.shape[2], device=centres.device) == 0  # a lone point is its own neighbour
+    indices, weights = normalized_adjacency(
+        graph.indices, clouds.valid[..., None] & (graph.distances.isfinite() | is_first)
+    )
+    shape = (clouds.rows.numel(),) * 2
+    shifted = torch.sparse_coo_tensor(
+        indices, -weights.float(), shape, is_coalesced=True, check_invariants=False
+    )  # L − I
+    older = (torch.arange(clouds.size, device=centres.device)[:, None] == centres[:, None]).flatten(0, 1).float()
+    first, *coefficients = _coefficients(scale).tolist()
+    with torch.autocast(centres.device.type, enabled=False):
+        total, newer = first * older, torch.sparse.mm(shifted, older)
+        for coefficient in coefficients:
+            total, older, newer = total + coefficient * newer, newer, 2 * torch.sparse.mm(shifted, newer) - older
+    return total.view(*clouds.rows.shape, -1)
 
 
 def wavelet_members(
-    xyz: np.ndarray, neighbors: np.ndarray, centres: np.ndarray, scale: float, threshold: float, cover: bool
-) -> np.ndarray:
-    values, segments = wavelets(neighbors, centres, scale), np.arange(len(centres))
-    members = values > threshold * values[segments, centres][:, None]
-    members[segments, centres] = True
-    if cover and len(left := np.flatnonzero(~members.any(0))):
-        members[tree_search(xyz[None, centres], 1, xyz[None, left]).indices[0, :, 0], left] = True
+    clouds: Clouds, graph: Neighbors, centres: Tensor, scale: float, threshold: float = THRESHOLD, cover: bool = True
+) -> Tensor:
+    """(B,N,centres), as are the other kinds of members."""
+    values = wavelets(clouds, graph, centres, scale)
+    members = (values > threshold * values.gather(1, centres[:, None])).scatter_(1, centres[:, None], True)
+    if cover:
+        uncovered = members.view(torch.uint8).amax(2) == 0
+        left = clouds.renumbered().select(uncovered | (clouds.renumbered().rows == 0))
+        closest = nearest(take(clouds.xyz, centres), 1, left.xyz).indices[..., 0]
+        batch = torch.arange(len(clouds), device=centres.device)[:, None]
+        members[batch, left.rows, closest] |= uncovered.gather(1, left.rows)
     return members
 
 
-def _radius(xyz: np.ndarray) -> float:
-    return float(np.linalg.norm(xyz - xyz.mean(0), axis=1).max())
+def _radius(clouds: Clouds) -> Tensor:
+    return (clouds.xyz - clouds.mean(clouds.xyz)[:, None]).norm(dim=-1).amax(1)[:, None, None]
 
 
-def ball_members(xyz: np.ndarray, centres: np.ndarray, radius: float = 0.25) -> np.ndarray:
-    limit = radius * _radius(xyz)
-    return np.stack([np.linalg.norm(xyz - xyz[centre], axis=1) <= limit for centre in centres])
+def ball_members(clouds: Clouds, centres: Tensor, radius: float = 0.25) -> Tensor:
+    distances = torch.cdist(clouds.xyz, take(clouds.xyz, centres), compute_mode="donot_use_mm_for_euclid_dist")
+    return distances <= radius * _radius(clouds)
 
 
-def voxel_members(xyz: np.ndarray, centres: np.ndarray, side: float = 0.4) -> np.ndarray:
-    cells = (xyz - xyz.min(0)) // (side * _radius(xyz) or 1)
-    return np.stack([(cells == cells[centre]).all(1) for centre in centres])
+def voxel_members(clouds: Clouds, centres: Tensor, side: float = 0.4) -> Tensor:
+    cells = (clouds.xyz - clouds.xyz.amin(1, keepdim=True)) // (side * _radius(clouds)).clamp(min=1e-30)
+    return (cells[:, :, None] == take(cells, centres)[:, None]).all(-1)
 
 
-def pick_centres(xyz: np.ndarray, count: int) -> np.ndarray:
-    """A cloud with too few points uses them in turn."""
-    return np.resize(farthest(torch.from_numpy(xyz)[None], min(count, len(xyz)))[0].numpy(), count)
+def _cut(function: Callable[[Clouds, Tensor], Tensor], points: AnyClouds, centres: int) -> Any:
+    form = read_clouds(points)
+    clouds, order = replace(form.clouds, points=form.clouds.xyz.detach()), None
+    check_entries(check_int(centres, "centres", 1, 4096) * clouds.rows.numel(), "use fewer centres or clouds")
+    if has_kernels(clouds.points) and clouds.lengths is None and clouds.size > _POINTS_IN_CACHE:
+        order = torch.from_numpy(np.stack([spatial_order(cloud) for cloud in to_host(clouds.points)]))
+        clouds = clouds.take(order)
+    values = function(clouds, farthest(clouds.xyz, centres, clouds.lengths))
+    return form.per_point(values if order is None else take(values, ranks(order)), axis=2)
 
 
-def _map(function: Any, batch: Batch, centres: int) -> Any:
-    check_entries(check_int(centres, "centres", 1, 4096) * batch.points[..., 0].numel(), "use fewer centres or clouds")
-
-    def segments(cloud: np.ndarray) -> np.ndarray:
-        xyz = cloud[order := spatial_order(cloud)].astype(np.float64)
-        return function(xyz, pick_centres(xyz, centres)).T.take(order.argsort(), 0)
-
-    results = parallel_map(segments, list(to_host(batch.xyz)), batch.points[..., 0].numel())
-    return batch.restore(torch.from_numpy(np.stack(results).swapaxes(1, 2).copy()).to(batch.points.device))
+def _graph(clouds: Clouds, k: int) -> Neighbors:
+    is_lone = clouds.size == 1
+    return nearest(clouds.xyz, min(k, clouds.size - 1) or 1, clouds.xyz if is_lone else None, lengths=clouds.lengths)
 
 
-def _neighbors(xyz: np.ndarray, k: int) -> np.ndarray:
-    """A lone point is its own neighbour."""
-    return tree_search(xyz[None], min(k, len(xyz) - 1)).indices[0] if len(xyz) > 1 else np.zeros((1, 1), np.int64)
-
-
-def graph_wavelets(points: Points, *, centres: int = 32, k: int = 20, scale: float = SCALE) -> Any:
+def graph_wavelets(points: AnyClouds, *, centres: int = 32, k: int = 20, scale: float = SCALE) -> Any:
     """Mexican-hat wavelets ψ = U g(sΛ) Uᵀ δ, (B,centres,N), with g(x) = x·exp(−x) as in PyGSP.
 
     They are found by sparse Chebyshev filtering, to about 1e-4, in the order of `farthest_point_sample`.
     """
-    batch, k, scale = as_batch(points), check_int(k, "k", 1, MAX_K), check_real(scale, "scale", 0.01, 1000)
-    return _map(lambda xyz, seeds: wavelets(_neighbors(xyz, k), seeds, scale), batch, centres)
+    k, scale = check_int(k, "k", 1, MAX_K), check_real(scale, "scale", 0.01, 1000)
+    return _cut(lambda clouds, at: wavelets(clouds, _graph(clouds, k), at, scale), points, centres)
 
 
 def graph_wavelet_segments(
-    points: Points,
+    points: AnyClouds,
     *,
     centres: int = 32,
     k: int = 20,
@@ -99,18 +134,19 @@ def graph_wavelet_segments(
     """Membership (B,centres,N): the points where a centre's wavelet exceeds `threshold` times its peak.
 
     A segment follows the surface, and does not jump a gap. With `cover`, a point that is in none joins its nearest
-    centre's: a wavelet sums to about zero over a detached part, so it cannot cover one alone.
+    centre's: a wavelet sums to about zero over a detached part, so it cannot cover one alone. A packed batch gives
+    (centres,M), where each cloud has its own centres.
     """
-    batch, k, scale = as_batch(points), check_int(k, "k", 1, MAX_K), check_real(scale, "scale", 0.01, 1000)
+    k, scale = check_int(k, "k", 1, MAX_K), check_real(scale, "scale", 0.01, 1000)
     threshold = check_real(threshold, "threshold", 0, 1)
-    return _map(lambda xyz, at: wavelet_members(xyz, _neighbors(xyz, k), at, scale, threshold, cover), batch, centres)
+    return _cut(lambda own, at: wavelet_members(own, _graph(own, k), at, scale, threshold, cover), points, centres)
 
 
-def ball_segments(points: Points, *, centres: int = 32, radius: float = 0.25) -> Any:
+def ball_segments(points: AnyClouds, *, centres: int = 32, radius: float = 0.25) -> Any:
     """Membership (B,centres,N) of balls, whose `radius` is a fraction of the cloud's."""
-    return _map(functools.partial(ball_members, radius=check_real(radius, "radius")), as_batch(points), centres)
+    return _cut(functools.partial(ball_members, radius=check_real(radius, "radius")), points, centres)
 
 
-def voxel_segments(points: Points, *, centres: int = 32, side: float = 0.4) -> Any:
+def voxel_segments(points: AnyClouds, *, centres: int = 32, side: float = 0.4) -> Any:
     """Membership (B,centres,N) of the grid cell around each centre. Its `side` is a fraction of the cloud's radius."""
-    return _map(functools.partial(voxel_members, side=check_real(side, "side", 1e-6)), as_batch(points), centres)
+    return _cut(functools.partial(voxel_members, side=check_real(side, "side", 1e-6)), points, centres)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._core.checks import Batch, to_host
+from pcrobust._core.checks import to_host
+from pcrobust._core.clouds import Clouds
 from pcrobust._core.threads import parallel_map
 from pcrobust.geometry.neighbors import tree_search
 
@@ -124,11 +125,24 @@ class Surface:
         return values[self.neighbors].mean(1)
 
 
-def map_surfaces(function: Callable[[Surface], Result], batch: Batch) -> list[Result]:
-    return parallel_map(lambda cloud: function(Surface(cloud)), list(to_host(batch.xyz)), batch.points[..., 0].numel())
+def map_surfaces(function: Callable[[Surface], Result], clouds: Clouds) -> list[Result]:
+    arrays = [cloud[:size] for cloud, size in zip(to_host(clouds.xyz), clouds.sizes)]
+    return parallel_map(lambda cloud: function(Surface(cloud)), arrays, sum(clouds.sizes))
 
 
-def select(function: Callable[[Surface], np.ndarray], batch: Batch) -> Tensor:
+def padded_like(values: list[np.ndarray], clouds: Clouds) -> Tensor:
+    """Each cloud's per-point `values` as one batch."""
+    rows = [own[np.arange(clouds.size) % len(own)] for own in values]
+    return torch.from_numpy(np.stack(rows)).to(clouds.points.device)
+
+
+def select(function: Callable[[Surface], np.ndarray], clouds: Clouds) -> Tensor:
     """Turn a function that marks a surface's unwanted points into keep masks (B,N)."""
-    masks = map_surfaces(lambda surface: ~function(surface)[surface.inverse], batch)
-    return torch.from_numpy(np.stack(masks)).to(batch.points.device)
+    return padded_like(map_surfaces(lambda surface: ~function(surface)[surface.inverse], clouds), clouds)
+
+
+def components(neighbors: np.ndarray, k: int, among: np.ndarray | None = None) -> np.ndarray:
+    """Each point's connected component (n,), over its first `k` neighbours. Points not `among` are alone."""
+    from pcrobust.geometry._graph_kernels import label_components
+
+    return label_components(neighbors, k, np.ones(len(neighbors), bool) if among is None else among)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from pcrobust._core.checks import widen
+from pcrobust._core.clouds import take
 from pcrobust.geometry.neighbors import nearest
-from pcrobust.geometry.ordering import take
 
 
 def rotation(angles: Tensor) -> Tensor:

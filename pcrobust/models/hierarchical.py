@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pcrobust.geometry.ordering import take
+from pcrobust._core.clouds import take
 from pcrobust.models.layers import coordinates, group, head, max_pool, mlp
 
 _CENTRES = (128, 32)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from pcrobust._core.checks import check_finite, to_host
+from pcrobust._core.clouds import take
 from pcrobust.geometry.neighbors import nearest
-from pcrobust.geometry.ordering import take
 from pcrobust.geometry.sampling import farthest, resize
 
 

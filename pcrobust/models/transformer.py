@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pcrobust.geometry.ordering import take
+from pcrobust._core.clouds import take
 from pcrobust.geometry.sampling import resize
 from pcrobust.models.layers import PointNorm, coordinates, group, head, max_pool
 

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._core.checks import MAX_POINTS, Points, as_batch, check_entries, check_int
+from pcrobust._core.checks import MAX_POINTS, check_entries, check_int
+from pcrobust._core.clouds import Clouds
+from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.neighbors import tree_search
-from pcrobust.geometry.sampling import resize
+from pcrobust.geometry.sampling import resized
 from pcrobust.geometry.surface import Surface, map_surfaces, once_a_surface
 from pcrobust.geometry.transforms import append
 
@@ -78,16 +80,23 @@ def extended(cloud: Tensor, xyz: np.ndarray) -> Tensor:
     return append(cloud[None], torch.from_numpy(np.random.default_rng(0).permutation(xyz))[None])[0]
 
 
-def refill(points: Points, *, size: int = USUAL_SIZE) -> Any:
+def refill(points: AnyClouds, *, size: int = USUAL_SIZE) -> Any:
     """Add points until each cloud has `size`, keeping the given ones first. Larger clouds are left as they are.
 
     New points are mirror images, for an object that is symmetric across an axis, and otherwise lie on local planes.
     """
-    batch, size = as_batch(points), check_int(size, "size", 1, MAX_POINTS)
-    check_entries(len(batch.points) * size * batch.points.shape[2], "lower size or split the batch")
-    count = size - batch.points.shape[1]
-    if count <= 0:
-        return batch.restore(batch.points.clone())
-    added = map_surfaces(lambda s: new_points(s, find_mirrors(s), count) if s.usable else None, batch)
-    clouds = [resize(c, size) if xyz is None else extended(c, xyz) for c, xyz in zip(batch.points, added)]
-    return batch.restore(torch.stack(clouds))
+    form, size = read_clouds(points), check_int(size, "size", 1, MAX_POINTS)
+    check_entries(len(form.clouds) * size * form.clouds.points.shape[2], "lower size or split the batch")
+
+    def missing(surface: Surface) -> np.ndarray | None:
+        count = size - len(surface.inverse)
+        return new_points(surface, find_mirrors(surface), count) if surface.usable and count > 0 else None
+
+    parts = []
+    for position, xyz in enumerate(map_surfaces(missing, form.clouds)):
+        one = form.clouds.subset([position])
+        filled = (
+            resized(one, max(size, one.size)) if xyz is None else one.with_points(extended(one.points[0], xyz)[None])
+        )
+        parts.append(([position], filled))
+    return form.edited(Clouds.join(parts))

@@ -1,13 +1,15 @@
 """Undoing a rotation: most objects were stored with their flat sides along the axes."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from pcrobust._core.checks import Points, as_batch, check_real
+from pcrobust._core.checks import check_real
+from pcrobust._core.clouds import Clouds
+from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.sampling import fibonacci_sphere
 from pcrobust.geometry.surface import Surface, map_surfaces
 from pcrobust.geometry.transforms import transform, with_xyz
@@ -102,18 +104,20 @@ def is_turned(pose: Pose, evidence: float) -> bool:
     return pose.gain > evidence and pose.degrees > 2
 
 
-def turn(cloud: Tensor, pose: Pose) -> Tensor:
-    """About the cloud's centroid."""
-    centre = cloud[:, :3].detach().double().mean(0).to(cloud.dtype)
-    turned = transform(with_xyz(cloud, cloud[:, :3] - centre), torch.from_numpy(pose.rotation))
-    return with_xyz(turned, turned[:, :3] + centre)
+def turned(clouds: Clouds, poses: Sequence[Pose]) -> Clouds:
+    """About each cloud's centroid."""
+    points, centres = clouds.points, clouds.mean(clouds.xyz.detach().double())[:, None].to(clouds.points.dtype)
+    rotations = torch.from_numpy(np.stack([pose.rotation for pose in poses]))
+    moved = transform(with_xyz(points, points[..., :3] - centres), rotations)
+    is_upright = torch.tensor([pose is UPRIGHT for pose in poses], device=points.device)[:, None, None]
+    return clouds.with_points(torch.where(is_upright, points, with_xyz(moved, moved[..., :3] + centres)))
 
 
-def align_pose(points: Points, *, evidence: float = GAIN) -> Any:
+def align_pose(points: AnyClouds, *, evidence: float = GAIN) -> Any:
     """Turn each cloud by up to 50° so that its flat sides face the axes. Normals turn with it.
 
     A cloud is left as it is unless turning lowers the entropy of its x, y and z histograms by `evidence` nats.
     """
-    batch, evidence = as_batch(points), check_real(evidence, "evidence")
-    poses = zip(batch.points, map_surfaces(find_pose, batch))
-    return batch.restore(torch.stack([turn(c, pose) if is_turned(pose, evidence) else c for c, pose in poses]))
+    form, evidence = read_clouds(points), check_real(evidence, "evidence")
+    poses = [pose if is_turned(pose, evidence) else UPRIGHT for pose in map_surfaces(find_pose, form.clouds)]
+    return form.edited(turned(form.clouds, poses))

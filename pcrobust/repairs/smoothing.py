@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._core.checks import Points, as_batch, check_real
+from pcrobust._core.checks import check_real
+from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.neighbors import tree_search
-from pcrobust.geometry.surface import Planes, Surface, map_surfaces
+from pcrobust.geometry.surface import Planes, Surface, map_surfaces, padded_like
 from pcrobust.geometry.transforms import with_xyz
 
 NOISE = 0.09  # spacings; six clean clouds in seven are smoother
@@ -42,11 +43,13 @@ def shifted(cloud: Tensor, shifts: np.ndarray) -> Tensor:
     return with_xyz(cloud, cloud[:, :3] + torch.from_numpy(shifts).to(cloud))
 
 
-def denoise(points: Points, *, evidence: float = NOISE) -> Any:
+def denoise(points: AnyClouds, *, evidence: float = NOISE) -> Any:
     """Move each point onto the surface that its neighbours span, if the cloud's noise exceeds `evidence` spacings."""
-    batch, evidence = as_batch(points), check_real(evidence, "evidence")
+    form, evidence = read_clouds(points), check_real(evidence, "evidence")
 
     def shifts(surface: Surface) -> np.ndarray:
-        return onto_flat_planes(surface)[surface.inverse] if noise_level(surface) > evidence else np.zeros(3)
+        return onto_flat_planes(surface)[surface.inverse] if noise_level(surface) > evidence else np.zeros((1, 3))
 
-    return batch.restore(torch.stack([shifted(*pair) for pair in zip(batch.points, map_surfaces(shifts, batch))]))
+    clouds = form.clouds
+    moved = clouds.xyz + padded_like(map_surfaces(shifts, clouds), clouds).to(clouds.xyz)
+    return form.edited(clouds.with_points(with_xyz(clouds.points, moved)))

@@ -2,39 +2,35 @@
 
 from typing import Any
 
-import numpy as np
-import torch
-
-from pcrobust._core.checks import Points, as_batch, check_entries, check_int, check_real
+from pcrobust._core.checks import check_entries, check_int, check_real
 from pcrobust._core.seeds import resolve_seed
+from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.masks import keep_first
 from pcrobust.geometry.neighbors import MAX_K, nearest
 from pcrobust.geometry.ordering import shuffled_order
 
 
-def sor_select(points: Points, *, k: int = 2, alpha: float = 1.1, squared: bool = True) -> Any:
+def sor_select(points: AnyClouds, *, k: int = 2, alpha: float = 1.1, squared: bool = True) -> Any:
     """The keep mask (B,N) of statistical outlier removal: keep dᵢ ≤ mean(d) + `alpha`·std(d).
 
     dᵢ is the mean squared distance to the `k` nearest other points, as in DUP-Net and IF-Defense. With
     `squared=False` it is the mean distance, as in PCL and Open3D.
     """
-    batch = as_batch(points)
-    k, alpha = min(check_int(k, "k", 1, MAX_K), batch.points.shape[1] - 1), check_real(alpha, "alpha")
+    form, alpha = read_clouds(points), check_real(alpha, "alpha")
+    clouds, k = form.clouds, min(check_int(k, "k", 1, MAX_K), form.clouds.size - 1)
     if k == 0:
-        return batch.restore(torch.ones_like(batch.points[..., 0], dtype=torch.bool))
-    check_entries(batch.points[..., 0].numel() * k, "lower k or split the batch")
-    distances = nearest(batch.xyz, k).distances
-    # NumPy on the CPU, where torch's calls and threads would cost half as much as the search.
-    library: Any = np if distances.is_cpu else torch
-    values = library.asarray(distances, dtype=library.float64)
-    scores = library.einsum("bnk,bnk->bn", values, values) if squared else library.einsum("bnk->bn", values)
-    mean = scores.mean(1)[:, None]
-    limit = mean + alpha * (((scores - mean) ** 2).sum(1)[:, None] / (scores.shape[1] - 1)) ** 0.5
-    return batch.restore(torch.as_tensor(scores <= limit * (1 + 1e-6)))  # an even cloud must not be split by rounding
+        return form.per_point(clouds.valid)
+    check_entries(clouds.rows.numel() * k, "lower k or split the batch")
+    distances = nearest(clouds.xyz, k, lengths=clouds.lengths).distances.double().nan_to_num_(posinf=0)
+    scores = (distances.square_() if squared else distances) @ distances.new_ones(k)
+    excess = scores - (mean := clouds.mean(scores)[:, None])
+    variance = clouds.mean(excess.square_()) * clouds.counts / (clouds.counts - 1).clamp(min=1)
+    limit = mean + alpha * variance.sqrt()[:, None]
+    return form.per_point(scores <= limit * (1 + 1e-6))  # an even cloud must not be split by rounding
 
 
-def srs_select(points: Points, *, drop: float = 500 / 1024, seed: int | None = None) -> Any:
+def srs_select(points: AnyClouds, *, drop: float = 500 / 1024, seed: int | None = None) -> Any:
     """The keep mask (B,N) of simple random sampling, which drops the fraction `drop` of each cloud."""
-    batch = as_batch(points)
-    count = round(batch.points.shape[1] * (1 - check_real(drop, "drop", 0, 1)))
-    return batch.restore(keep_first(shuffled_order(batch.points, resolve_seed(seed)), count))
+    form = read_clouds(points)
+    counts = (form.clouds.counts.double() * (1 - check_real(drop, "drop", 0, 1))).round()
+    return form.per_point(keep_first(shuffled_order(form.clouds, resolve_seed(seed)), counts))

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from pcrobust.geometry.graph import components
-from pcrobust.geometry.surface import NEIGHBORS, Surface, once_a_surface
+from pcrobust.geometry.surface import NEIGHBORS, Surface, components, once_a_surface
 
 _LINKS = 8
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pcrobust._core.checks import Points, as_batch, check_real
+from pcrobust._core.checks import check_real
+from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.surface import Surface, once_a_surface, select
 from pcrobust.repairs.stray_features import find_clues, find_components, part_shares
 
@@ -84,18 +85,18 @@ def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
     return small & unlike, small & ~unlike
 
 
-def stray_select(points: Points, *, evidence: float = CONTAMINATION, doubtful: bool = True) -> Any:
+def stray_select(points: AnyClouds, *, evidence: float = CONTAMINATION, doubtful: bool = True) -> Any:
     """The keep mask (B,N) without isolated points and clutter. A cloud that shows no `evidence` of any keeps all.
 
     A small network weighs each point's isolation, its distance from a surface, and the shape and density around it.
     `doubtful` points go too, since a classifier minds one stray more than a few lost points. Without them, only
     points go that are both sparse and nearly certain, which suits a scan that is to be kept.
     """
-    batch, evidence = as_batch(points), check_real(evidence, "evidence")
-    return batch.restore(select(lambda surface: find_strays(surface, evidence, doubtful), batch))
+    form, evidence = read_clouds(points), check_real(evidence, "evidence")
+    return form.per_point(select(lambda surface: find_strays(surface, evidence, doubtful), form.clouds))
 
 
-def attached_select(points: Points) -> Any:
+def attached_select(points: AnyClouds) -> Any:
     """The keep mask (B,N) without small detached clusters that are denser, sparser or thicker than the object."""
-    batch = as_batch(points)
-    return batch.restore(select(lambda surface: find_detached(surface)[0], batch))
+    form = read_clouds(points)
+    return form.per_point(select(lambda surface: find_detached(surface)[0], form.clouds))

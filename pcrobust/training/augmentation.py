@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pcrobust._core.checks import as_batch
-from pcrobust.geometry.ordering import take
+from pcrobust._core.clouds import take
 from pcrobust.geometry.sampling import farthest
 from pcrobust.geometry.transforms import product, rotation, to_unit_sphere, transform, with_xyz
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pcrobust._core.clouds import Clouds
 from pcrobust._core.storage import FileFault, PathLike, atomic, digest, reading, stamp, unstamp, writing
 from pcrobust.training.epochs import Inputs, Run
 
@@ -22,12 +23,12 @@ _AFRESH = "To start afresh, pass another checkpoint path. load_weights takes the
 class _Witness:
     """Of the inputs of one epoch."""
 
-    def __init__(self) -> None:
-        self.chain, self.first = "", torch.empty(0)
+    first: Clouds
+    chain = ""
 
     def __call__(self, inputs: Inputs) -> None:
-        self.first = self.first if self.chain else inputs.points.detach().clone()
-        self.chain = digest({self.chain + name: part for name, part in inputs._asdict().items()})
+        self.first = self.first if self.chain else inputs.clouds
+        self.chain = digest({self.chain + name: part for name, part in inputs.tensors().items()})
 
     def total(self, run: Run) -> int:
         """Over all ranks."""

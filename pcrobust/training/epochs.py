@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,13 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pcrobust._adapter.classifier import Classifier, in_mode
-from pcrobust._adapter.outputs import log_probabilities, scores_of
+from pcrobust._adapter.modes import in_mode
+from pcrobust._adapter.outputs import Output
+from pcrobust._adapter.runner import Runner
 from pcrobust._core import processes
+from pcrobust._core.clouds import Clouds
 from pcrobust._core.seeds import derive_seed, seeded_globals
 from pcrobust._core.storage import digest
-from pcrobust.data.batches import Labelled, batches, check_labels, length
+from pcrobust.data.batches import batches, check_labels, evened, labelled_scores, labels_of, length
 from pcrobust.defenses.refocus import thin_by_influence
+from pcrobust.geometry.following import columns_for, follow
 from pcrobust.training.augmentation import Mixture, unmixed
 
 History = list[dict[str, float]]
@@ -45,27 +48,30 @@ class Recipe:
 
 
 class Inputs(NamedTuple):
-    """Of one step: a `Mixture`, and the labels of the clouds that it was made from."""
+    """Of one step. The fraction `shares` (B,) of each of the `clouds` came from the one numbered `partners` (B,)."""
 
-    points: Tensor
+    clouds: Clouds
     partners: Tensor
     shares: Tensor
-    labels: Tensor
+
+    def tensors(self) -> dict[str, Tensor]:
+        labels = {name: self.clouds.get(name) for name in self.clouds.attributes}
+        return labels | {"points": self.clouds.points, "partners": self.partners, "shares": self.shares}
 
 
 class Run:
     def __init__(
         self,
-        classifier: Classifier,
+        runner: Runner,
         recipe: Recipe,
         seed: int,
         augment: Augmentation | None,
         data: Any,
         validation: Any,
     ) -> None:
-        self.classifier, self.recipe, self.augment = classifier, recipe, augment
+        self.runner, self.recipe, self.augment = runner, recipe, augment
         self.data, self.validation = data, validation
-        self.model, self.world = classifier.modules[0], processes.join()
+        self.model, self.world = runner.modules[0], processes.join()
         shared_seed = torch.tensor(derive_seed(seed))
         self.world.share_([shared_seed, *self.model.parameters(), *self.model.buffers()])
         self.seed = int(shared_seed)
@@ -82,24 +88,26 @@ class Run:
         with seeded_globals(derive_seed(self.seed, epoch)):
             for step, batch in enumerate(self._shares()):
                 with seeded_globals(derive_seed(self.seed, epoch, step, self.world.rank)):
-                    points = self.classifier.to_device(batch.stacked())
-                    augmented = points if self.augment is None else self.augment(points)
-                    function(
-                        Inputs(*(augmented if isinstance(augmented, Mixture) else unmixed(augmented)), batch.labels)
-                    )
+                    function(self._augmented(batch.to(self.runner.device)))
 
-    def _shares(self) -> Iterator[Labelled]:
+    def _augmented(self, clouds: Clouds) -> Inputs:
+        given = columns_for(self.augment, clouds)
+        augmented = given if self.augment is None else self.augment(given)
+        points, partners, shares = augmented if isinstance(augmented, Mixture) else unmixed(augmented)
+        return Inputs(follow(clouds, points, given.shape[2] > clouds.channels, "augment"), partners, shares)
+
+    def _shares(self) -> Iterator[Clouds]:
         """This rank's part of each batch. Batch normalisation needs two clouds, so a smaller part is filled up."""
         clouds = length(self.data)
         for batch in batches(
             self.data, self.recipe.batch_size, None if clouds is None else torch.randperm(clouds).tolist()
         ):
-            count, fewest = len(batch.labels), min(2, self.recipe.batch_size) * self.world.size
+            count, fewest = len(batch), min(2, self.recipe.batch_size) * self.world.size
             rows = torch.arange(max(count, fewest))[self.world.rank :: self.world.size] % count
-            yield Labelled(batch.stacked()[rows], batch.labels[rows])
+            yield evened(batch).subset(rows.tolist())
 
     def train_epoch(self, watch: Callable[[Inputs], None] | None = None) -> dict[str, float]:
-        epoch, totals = len(self.history), self.classifier.to_device(torch.zeros(3))  # loss, hits, clouds
+        epoch, totals = len(self.history), torch.zeros(3, device=self.runner.device)  # loss, hits, clouds
         for group in self.optimizer.param_groups:
             group["lr"] = self.recipe.rate(epoch)
 
@@ -127,45 +135,58 @@ class Run:
             if isinstance(part, nn.modules.batchnorm._BatchNorm) and part.affine and not part.weight.requires_grad:
                 part.eval()
 
-    def _scores(self, points: Tensor) -> Tensor:
-        with torch.autocast(points.device.type, torch.bfloat16, self.recipe.mixed_precision):
-            points = thin_by_influence(self.classifier, points) if self.recipe.select else points
-            return log_probabilities(scores_of(self.classifier.invoke(points)[0]))
+    def _output(self, clouds: Clouds) -> Output | Tensor:
+        """The model's scores, or its own loss where it returns nothing else in training, as Pointcept's do."""
+        with torch.autocast(clouds.points.device.type, torch.bfloat16, self.recipe.mixed_precision):
+            clouds = thin_by_influence(self.runner, clouds) if self.recipe.select else clouds
+            tree, given = self.runner.invoke(clouds)
+        is_loss = isinstance(tree, Mapping) and list(tree) == ["loss"]
+        return tree["loss"] if is_loss else labelled_scores(self.runner.read(tree, given, clouds))
 
-    def _step(self, inputs: Inputs) -> Tensor:
-        scores = self._scores(inputs.points)
-        check_labels(inputs.labels, scores.shape[1])
-        labels = inputs.labels.to(scores.device)
+    def _loss_and_accuracy(self, output: Output, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        scores, labels = output.log_probs, labels_of(output.clouds, output.is_per_point)
+        check_labels(labels, scores.shape[-1])
+        smoothing, accuracy = self.recipe.label_smoothing, _hits(scores, labels).float().mean()
+        if output.is_per_point:
+            return functional.cross_entropy(scores.mT, labels, ignore_index=-1, label_smoothing=smoothing), accuracy
         own = functional.one_hot(labels, scores.shape[1]).float()
         targets = own.lerp(own[inputs.partners], inputs.shares[:, None].float())
-        loss = functional.cross_entropy(scores, targets, label_smoothing=self.recipe.label_smoothing)
+        return functional.cross_entropy(scores, targets, label_smoothing=smoothing), accuracy
+
+    def _step(self, inputs: Inputs) -> Tensor:
+        output = self._output(inputs.clouds)
+        loss, accuracy = (
+            (output, output * torch.nan) if isinstance(output, Tensor) else self._loss_and_accuracy(output, inputs)
+        )
         self.optimizer.zero_grad()
         (loss / self.world.size).backward()
         self.world.sum_(weight.grad for weight in self.trained.values() if weight.grad is not None)
         self.optimizer.step()
-        hits = (scores.argmax(1) == labels).float().mean()
-        return torch.stack([loss.detach().float(), hits, torch.ones_like(hits)]) * len(labels)
+        return torch.stack([loss.float(), accuracy.float(), torch.ones_like(accuracy)]).detach() * len(inputs.clouds)
 
-    def probe(self, points: Tensor) -> Tensor:
-        """What a training step would compute for `points` on rank 0. It changes nothing."""
+    def probe(self, clouds: Clouds) -> Tensor:
+        """What a training step would compute for a few of `clouds` on rank 0. It changes nothing."""
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         with seeded_globals(0), in_mode([self.model], True), torch.no_grad():
             self._hold_frozen_statistics()
-            scores = self._scores(points[torch.arange(8) % len(points)]).float()
+            output = self._output(clouds.subset([place % len(clouds) for place in range(8)]))
+            scores = (output if isinstance(output, Tensor) else output.cloud_log_probs).float()
             for buffer, before in buffers:
                 buffer.copy_(before)
         self.world.share_([scores])
         return scores.cpu()
 
     def _accuracy(self) -> float:
-        hits = []
-        with seeded_globals(0):
-            for clouds, labels in batches(self.validation, 256):
-                predictions = self.classifier.log_probs(list(clouds), [0] * len(labels)).argmax(1)
-                hits.append(predictions.cpu() == labels.cpu())
+        with seeded_globals(0), torch.no_grad():
+            outputs = (labelled_scores(self.runner.run(clouds)) for clouds in batches(self.validation, 256))
+            hits = [_hits(output.log_probs, labels_of(output.clouds, output.is_per_point)) for output in outputs]
         return float(torch.cat(hits).float().mean())
 
     def validation_digest(self) -> list[str]:
         with seeded_globals(0):
             parts = () if self.validation is None else batches(self.validation, 256)
-            return [digest({"points": torch.cat(list(clouds)), "labels": labels}) for clouds, labels in parts]
+            return [digest({**clouds.attributes, "points": clouds.points}) for clouds in parts]
+
+
+def _hits(scores: Tensor, labels: Tensor) -> Tensor:
+    return (scores.argmax(-1) == labels)[labels >= 0]

@@ -1,4 +1,4 @@
-"""Training any classifier, with the PSFT paper's schedule."""
+"""Training any model, with the PSFT paper's schedule."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from pcrobust._adapter.classifier import Classifier, Model
+from pcrobust._adapter.conventions import discover
+from pcrobust._adapter.modes import Model
 from pcrobust._core.checks import check_int, check_real
 from pcrobust._core.seeds import resolve_seed, seeded_globals
 from pcrobust._core.storage import PathLike
-from pcrobust.data.batches import as_dataset, batches
+from pcrobust.data.batches import as_dataset, batches, class_names, with_labels_for
 from pcrobust.training.augmentation import scale_and_shift
 from pcrobust.training.checkpoint import Checkpoint
 from pcrobust.training.epochs import Augmentation, History, Recipe, Run
@@ -41,7 +42,7 @@ def fit(
     """Train the parameters that require gradients with AdamW, on the model's own device. Returns a dict an epoch.
 
     Args:
-        data: a Dataset or DataLoader of (points, label), or a pair (points, labels).
+        data: as for `evaluate`. A model that scores each point learns from a label for each.
         batch_size: of all processes together, under `torchrun`.
         warmup_epochs: a thirtieth of `epochs` by default, as in the paper.
         augment: a function of a channels-last batch, such as `wolfmix`, or `None`.
@@ -71,10 +72,14 @@ def fit(
         mixed_precision,
     )
     with seeded_globals(0):
-        example = next(batches(data, 1)).clouds[0]
+        example = next(batches(data, 1))
     with _in_float32(model):
-        classifier = Classifier.discover(model, example, channels_first, forward)
-        run = Run(classifier, recipe, resolve_seed(seed), augment, data, validation)
+        classes = len(class_names(data))
+        runner = discover(model, example, channels_first, forward, classes=classes)
+        with torch.no_grad():
+            output = runner.run(example)
+        data, validation = with_labels_for(output, data), with_labels_for(output, validation)
+        run = Run(runner, recipe, resolve_seed(seed), augment, data, validation)
         record_file = None if checkpoint is None else Checkpoint(checkpoint, run)
         if record_file and record_file.path.exists():
             record_file.resume(any_seed=seed is None)

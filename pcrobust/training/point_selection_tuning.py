@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pcrobust._adapter.classifier import Classifier, by_size
-from pcrobust._adapter.outputs import log_probabilities, stack_scores
+from pcrobust._adapter.conventions import discover
+from pcrobust._adapter.habits import Habits
+from pcrobust._adapter.runner import Runner
+from pcrobust._core.calls import dense
 from pcrobust._core.checks import as_batch, check_choice, widen
+from pcrobust._core.clouds import Clouds
 from pcrobust.defenses.refocus import influence, least_influential, thin_by_influence
-from pcrobust.geometry.masks import apply_mask
 from pcrobust.models import PointNet
 from pcrobust.models.layers import EdgeEncoder, max_pool
 from pcrobust.models.transformer import pool_tokens
@@ -77,6 +79,7 @@ class PSFT(Tuned):
         self._selector_layout = None if isinstance(selection, nn.Module) else False  # a user's is found by trial
         self.remove_strays, self.consult_selector, self.both_views = remove_strays, consult_selector, both_views
         self._auxiliary: list[Tensor] = []
+        self._habits = Habits(), Habits()  # of the voter, and of the classifier
 
     def run_block(self, depth: int, tokens: Tensor, context: Any) -> Tensor:
         """Eq. 6: the layer's prompt goes in after the class token, and its output is dropped, so nothing grows."""
@@ -102,29 +105,32 @@ class PSFT(Tuned):
     def scores(self, points: Tensor) -> Tensor:
         if not self.selects:
             return self.classify(points)
-        points = as_batch(points).points
+        clouds = Clouds.of(as_batch(points).points)
         if self.selector is not None and self._selector_layout is None:
-            self._selector_layout = Classifier.discover(self.selector, points[0].detach(), None, None).channels_first
-        sizes = [points.shape[1]] * len(points)
-        voter = Classifier(
-            self.selector or self._backbone_votes, bool(self._selector_layout), sizes=sizes, may_pad=True
+            self._selector_layout = discover(self.selector, clouds).call.channels_first
+        voter = Runner(
+            self.selector or self._backbone_votes,
+            dense(bool(self._selector_layout)),
+            usual=clouds.sizes,
+            may_pad=True,
+            habits=self._habits[0],
         )
         if not self.training:
-            return self._predict(points, voter)
-        points = thin_by_influence(voter, points)
+            return self._predict(clouds, voter)
+        points = thin_by_influence(voter, clouds).points
         if self.selector is None or "selector" in self.frozen:
             return self.classify(points)
         selector_scores = self.selector(points)
         self._auxiliary = [selector_scores.detach()]
         return _SharedLoss.apply(self.classify(points), selector_scores)
 
-    def _predict(self, points: Tensor, voter: Classifier) -> Tensor:
+    def _predict(self, clouds: Clouds, voter: Runner) -> Tensor:
         """Selection helps against noise and clutter, but costs accuracy on thinned clouds, so others have a say too."""
-        clouds = apply_mask(points, stray_select(points)) if self.remove_strays else list(points)
-        selected = _refocused(voter, clouds)
-        classifier = Classifier(self.classify, sizes=voter.sizes, may_pad=True)
+        clouds = clouds.select(stray_select(clouds)) if self.remove_strays else clouds
+        selected = clouds.select(least_influential(clouds, influence(voter, clouds).scores, "entropy"))
+        classifier = Runner(self.classify, dense(), usual=voter.usual, may_pad=True, habits=self._habits[1])
         if not (self.both_views or self.consult_selector):
-            return stack_scores(classifier.run(selected))
+            return classifier.run(selected).scores
         scores = _opinion(classifier, [selected, clouds] if self.both_views else [selected])
         if self.consult_selector:
             second = _opinion(voter, [selected, clouds] if self.both_views else [clouds])
@@ -141,18 +147,10 @@ class PSFT(Tuned):
         return scores
 
 
-def _opinion(classifier: Classifier, views: list[list[Tensor]]) -> Tensor:
+def _opinion(runner: Runner, views: list[Clouds]) -> Tensor:
     """The mean log-probabilities over the views of each cloud."""
-    scores = torch.stack([stack_scores(classifier.run(clouds)) for clouds in views])
-    return log_probabilities(scores).mean(0).to(scores.dtype)
-
-
-def _refocused(voter: Classifier, clouds: list[Tensor]) -> list[Tensor]:
-    selected: dict[int, Tensor] = {}
-    for positions, batch in by_size(clouds):
-        keep = least_influential(batch, influence(voter, batch, positions).scores, "entropy")
-        selected.update(zip(positions, apply_mask(batch, keep)))
-    return [selected[position] for position in range(len(clouds))]
+    outputs = [runner.run(clouds) for clouds in views]
+    return torch.stack([output.log_probs for output in outputs]).mean(0).to(outputs[0].scores.dtype)
 
 
 def psft(

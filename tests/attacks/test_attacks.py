@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from awkward import Last
@@ -115,11 +114,9 @@ def test_transplants_tell_a_trigger_from_a_genuine_part(trained, trigger, clean)
 
 
 def test_two_means_invents_no_cluster():
-    generator = np.random.default_rng(0)
-    tame, wide = generator.uniform(0, 0.05, (18, 2)), generator.uniform(0, 0.6, (18, 2))
-    assert not is_adversarial(np.array([0.1, 0.1]), tame, "two-means")
-    assert not is_adversarial(np.array([0.35, 0.35]), wide, "two-means")
-    assert is_adversarial(np.array([0.9, 0.8]), wide, "two-means")
+    tame, wide = 0.05 * torch.rand(18, 2), 0.6 * torch.rand(18, 2)
+    assert not is_adversarial(torch.tensor([0.1, 0.1]), tame, "two-means")
+    assert is_adversarial(torch.tensor([[0.35, 0.35], [0.9, 0.8]]), wide, "two-means").tolist() == [False, True]
 
 
 def test_a_planted_backdoor_works():

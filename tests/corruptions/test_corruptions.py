@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 import pcrobust
 from pcrobust import CORRUPTIONS, corrupt
+from pcrobust._core.clouds import take
 from pcrobust.corruptions._hash_kernels import lowest
 from pcrobust.corruptions.point_hashes import Draws
-from pcrobust.geometry.ordering import canonical_order, take
+from pcrobust.geometry.ordering import canonical_order
 from pcrobust.testing import clouds
 
 COUNTS = {

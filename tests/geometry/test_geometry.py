@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pcrobust
-from pcrobust.geometry import sampling
-from pcrobust.geometry.graph import components
-from pcrobust.geometry.ordering import take
+from pcrobust import Clouds
+from pcrobust._core.clouds import take
+from pcrobust.geometry import graph, sampling
 from pcrobust.geometry.surface import Surface
 from pcrobust.testing import clouds
 
@@ -106,7 +106,7 @@ def test_farthest_points(points, count):
     count = min(count, points.shape[1])
     expected = [naive_farthest(cloud, count) for cloud in points]
     assert pcrobust.farthest_point_sample(points, count).tolist() == expected
-    assert sampling._farthest_on_device(points, count).tolist() == expected
+    assert sampling._farthest_in_torch(points, count).tolist() == expected
 
 
 @pytest.mark.parametrize("layout", ["random", "sorted", "with a remote point", "mostly one point"])
@@ -155,10 +155,10 @@ def test_wavelets_against_pygsp(shapes):
     import pygsp
 
     cloud = shapes[0][1, :400].double()
-    graph = pygsp.graphs.Graph((dense_laplacian(cloud, 20) < 0).double().numpy(), lap_type="normalized")
-    graph.estimate_lmax()
+    peer = pygsp.graphs.Graph((dense_laplacian(cloud, 20) < 0).double().numpy(), lap_type="normalized")
+    peer.estimate_lmax()
     impulses = np.eye(400)[:, pcrobust.farthest_point_sample(cloud, 32)]
-    expected = pygsp.filters.MexicanHat(graph, Nf=2, scales=[10]).filter(impulses, method="chebyshev", order=40)
+    expected = pygsp.filters.MexicanHat(peer, Nf=2, scales=[10]).filter(impulses, method="chebyshev", order=40)
     np.testing.assert_allclose(pcrobust.graph_wavelets(cloud).T, expected[..., 1], atol=3e-4)
 
 
@@ -195,7 +195,7 @@ def test_local_planes(points):
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=4))
 def test_padding_repeats_a_clouds_own_points(sizes):
     ragged = [torch.rand(size, 4) for size in sizes]
-    for cloud, padded in zip(ragged, sampling.pad(ragged, 32)):
+    for cloud, padded in zip(ragged, sampling.resized(Clouds.of(ragged), 32).points):
         assert torch.equal(padded[: len(cloud)], cloud) and torch.equal(padded.unique(dim=0), cloud.unique(dim=0))
 
 
@@ -207,8 +207,10 @@ def test_components_against_scipy(points, k):
     links = np.zeros((len(among),) * 2)
     np.put_along_axis(links, neighbors[:, :k], 1, 1)
     expected = connected_components(links * among * among[:, None], directed=False)[1]
-    found = components(neighbors, k, among)
+    links, among = torch.from_numpy(neighbors[:, :k]), torch.from_numpy(among)
+    found = graph.components(links[None], among[None])[0].numpy()
     assert np.array_equal(found == found[:, None], expected == expected[:, None])
+    assert np.array_equal(graph._components_in_torch(links, among), found)
 
 
 def test_threads_do_not_change_results(shapes, monkeypatch):

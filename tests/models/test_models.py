@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pcrobust import models
-from pcrobust.geometry.ordering import take
+from pcrobust._core.clouds import take
 from pcrobust.models.layers import feature_neighbors, max_pool, neighbor_max
 
 

@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from pcrobust._adapter.arguments import is_channels_first
 from pcrobust._core.checks import MAX_BYTES, MAX_CHANNELS
+from pcrobust._core.layouts import is_channels_first
 from pcrobust._core.storage import FileFault
 from pcrobust.data.scan import (
     Fields,
