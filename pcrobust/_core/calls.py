@@ -1,5 +1,6 @@
 """A `Call` is a model's arguments, with a `Slot` wherever something depends on the clouds."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,5 +69,6 @@ class Call:
         return _filled((self.args, self.kwargs), clouds)
 
 
+@functools.cache
 def dense(channels_first: bool = False) -> Call:
     return Call((per_point(own, 2 if channels_first else 1),), channels_first=channels_first)

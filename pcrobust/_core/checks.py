@@ -76,7 +76,7 @@ def as_batch(points: Any, name: str = "points") -> Batch:
         raise ValueError(f"{name} has {count:,} points in a cloud, and the limit is {MAX_POINTS:,}; subsample it")
     batch = tensor if tensor.is_floating_point() else tensor.double()
     batch = batch[None] if tensor.ndim == 2 else batch
-    check_finite(batch[..., :3], name)
+    check_finite(batch if channels == 3 else batch[..., :3], name)
     return Batch(batch, tensor.ndim == 2, isinstance(points, np.ndarray))
 
 

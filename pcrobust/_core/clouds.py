@@ -103,7 +103,7 @@ class Clouds:
         return cls.join(list(zip(spans(parts), parts)))
 
     def __len__(self) -> int:
-        return len(self.points)
+        return self.points.shape[0]
 
     @property
     def size(self) -> int:
@@ -127,11 +127,13 @@ class Clouds:
     @property
     def valid(self) -> Tensor:
         """(B,N): which points are no padding."""
-        return torch.arange(self.size, device=self.points.device) < self.counts[:, None]
+        if self.lengths is None:
+            return torch.ones_like(self.rows, dtype=torch.bool)
+        return torch.arange(self.size, device=self.points.device) < self.lengths[:, None]
 
     @property
     def xyz(self) -> Tensor:
-        return widen(self.points[..., :3])
+        return widen(self.points if self.points.shape[2] == 3 else self.points[..., :3])
 
     @property
     def channels(self) -> int:

@@ -36,7 +36,7 @@ def wavelets(clouds: Clouds, graph: Neighbors, centres: Tensor, scale: float) ->
         return _wavelets_in_torch(clouds, graph, centres, scale)
     from pcrobust.geometry._graph_kernels import IMPULSES, chebyshev, symmetric_graph
 
-    values = np.zeros((*clouds.rows.shape, centres.shape[1]), np.float32)
+    values = (np.empty if clouds.lengths is None else np.zeros)((*clouds.rows.shape, centres.shape[1]), np.float32)
     neighbors, impulses = graph.indices.numpy(), centres.numpy()
 
     def filter_cloud(cloud: int) -> None:
@@ -75,11 +75,9 @@ def wavelet_members(
     values = wavelets(clouds, graph, centres, scale)
     members = (values > threshold * values.gather(1, centres[:, None])).scatter_(1, centres[:, None], True)
     if cover:
-        uncovered = members.view(torch.uint8).amax(2) == 0
-        left = clouds.renumbered().select(uncovered | (clouds.renumbered().rows == 0))
-        closest = nearest(take(clouds.xyz, centres), 1, left.xyz).indices[..., 0]
-        batch = torch.arange(len(clouds), device=centres.device)[:, None]
-        members[batch, left.rows, closest] |= uncovered.gather(1, left.rows)
+        batch, rows = (clouds.valid & (members.view(torch.uint8).amax(2) == 0)).nonzero().T
+        gaps = (take(clouds.xyz, centres)[batch] - clouds.xyz[batch, rows, None]).square().sum(-1)
+        members[batch, rows, gaps.argmin(1)] = True
     return members
 
 

@@ -2,8 +2,12 @@
 
 from typing import Any
 
+import numpy as np
+import torch
+
 from pcrobust._core.checks import check_entries, check_int, check_real
 from pcrobust._core.seeds import resolve_seed
+from pcrobust._core.threads import has_kernels
 from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.masks import keep_first
 from pcrobust.geometry.neighbors import MAX_K, nearest
@@ -21,12 +25,16 @@ def sor_select(points: AnyClouds, *, k: int = 2, alpha: float = 1.1, squared: bo
     if k == 0:
         return form.per_point(clouds.valid)
     check_entries(clouds.rows.numel() * k, "lower k or split the batch")
-    distances = nearest(clouds.xyz, k, lengths=clouds.lengths).distances.double().nan_to_num_(posinf=0)
-    scores = (distances.square_() if squared else distances) @ distances.new_ones(k)
-    excess = scores - (mean := clouds.mean(scores)[:, None])
-    variance = clouds.mean(excess.square_()) * clouds.counts / (clouds.counts - 1).clamp(min=1)
-    limit = mean + alpha * variance.sqrt()[:, None]
-    return form.per_point(scores <= limit * (1 + 1e-6))  # an even cloud must not be split by rounding
+    distances, valid = nearest(clouds.xyz, k, lengths=clouds.lengths).distances, clouds.valid
+    # The same lines on arrays for the CPU, where torch's threads would spin on the cores that the next search needs.
+    library: Any = np if has_kernels(distances) else torch
+    values, valid = library.asarray(distances, dtype=library.float64), library.asarray(valid)
+    values = values if clouds.lengths is None else library.where(library.isfinite(values) & valid[..., None], values, 0)
+    scores = library.einsum("bnk,bnk->bn", values, values) if squared else library.einsum("bnk->bn", values)
+    counts = library.asarray(clouds.counts)[:, None]
+    mean = scores.sum(1)[:, None] / counts
+    limit = mean + alpha * ((((scores - mean) * valid) ** 2).sum(1)[:, None] / (counts - 1).clip(1)) ** 0.5
+    return form.per_point(torch.as_tensor(scores <= limit * (1 + 1e-6)))  # an even cloud must not be split by rounding
 
 
 def srs_select(points: AnyClouds, *, drop: float = 500 / 1024, seed: int | None = None) -> Any:
