@@ -7,6 +7,7 @@ from pcrobust.attacks.backdoors import poison, sphere_trigger
 from pcrobust.attacks.triggers import Trigger
 from pcrobust.attacks.universal import universal_attack
 from pcrobust.corruptions.catalogue import CORRUPTIONS, SUITES, corrupt
+from pcrobust.corruptions.wear import damage
 from pcrobust.data.datasets import load_dataset
 from pcrobust.data.files import read_points, write_points
 from pcrobust.data.shapes import SHAPE_CLASSES, make_shapes
@@ -30,6 +31,7 @@ from pcrobust.geometry.segments import ball_segments, graph_wavelet_segments, gr
 from pcrobust.plots import plot_cloud, plot_selection
 from pcrobust.repairs.filling import refill
 from pcrobust.repairs.pose import align_pose
+from pcrobust.repairs.restorer import Restorer, restore
 from pcrobust.repairs.smoothing import denoise
 from pcrobust.repairs.sor_srs import sor_select, srs_select
 from pcrobust.repairs.strays import attached_select, stray_select
@@ -54,6 +56,7 @@ __all__ = [
     "PSFT",
     "PromptGenerator",
     "Report",
+    "Restorer",
     "SHAPE_CLASSES",
     "SUITES",
     "Trigger",
@@ -67,6 +70,7 @@ __all__ = [
     "ball_segments",
     "corrupt",
     "cvar_select",
+    "damage",
     "defend",
     "demo_model",
     "denoise",
@@ -96,6 +100,7 @@ __all__ = [
     "read_points",
     "refill",
     "refocus_select",
+    "restore",
     "rsmix",
     "scale_and_shift",
     "sor_select",

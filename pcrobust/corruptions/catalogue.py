@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pcrobust._core.arguments import is_array
 from pcrobust._core.checks import as_batch, check_choice, check_int, widen
-from pcrobust.corruptions import modelnet40_c, modelnet_c, visibility
+from pcrobust.corruptions import modelnet40_c, modelnet_c, scans, visibility
 from pcrobust.corruptions.point_hashes import Draws
 from pcrobust.geometry.following import apply
 from pcrobust.geometry.forms import AnyClouds, read_clouds
@@ -17,6 +17,7 @@ _CORRUPTIONS: dict[str, Callable[..., Tensor]] = {
     **modelnet_c.CORRUPTIONS,
     **visibility.CORRUPTIONS,
     **modelnet40_c.CORRUPTIONS,
+    **scans.CORRUPTIONS,
 }
 
 SUITES = {
@@ -24,13 +25,15 @@ SUITES = {
     "modelnet40-c": (*visibility.CORRUPTIONS, *modelnet40_c.CORRUPTIONS),
     "scanobjectnn-c": tuple(modelnet_c.CORRUPTIONS),
     "shapenet-c": tuple(modelnet_c.CORRUPTIONS),
+    "scans": tuple(scans.CORRUPTIONS),
 }
 CORRUPTIONS = tuple(_CORRUPTIONS)
+ON_HOST = {*visibility.CORRUPTIONS, *scans.CORRUPTIONS}  # where Qhull and Embree work
 SEVERITIES = (1, 2, 3, 4, 5)
 
 
 def corrupt(points: AnyClouds, name: str, severity: int, *, seed: int | None = None, mesh: Any = None) -> Any:
-    """Corrupt clouds that fit the unit sphere, as ModelNet-C or ModelNet40-C does.
+    """Corrupt clouds that fit the unit sphere, as ModelNet-C or ModelNet40-C does, or as a sensor would.
 
     Args:
         points: (B,N,C), (N,C), or a `Batch` or dict, whose per-point values follow. Counts of added or removed points
@@ -51,7 +54,7 @@ def corrupt(points: AnyClouds, name: str, severity: int, *, seed: int | None = N
         )
     severity, batch = check_int(severity, "severity", 1, 5), as_batch(points)
     clouds, extra = widen(batch.points), []
-    clouds = clouds.cpu() if name in visibility.CORRUPTIONS else clouds  # Qhull and Embree work on the host
+    clouds = clouds.cpu() if name in ON_HOST else clouds
     if mesh is not None:
         extra = [mesh if isinstance(mesh, list | tuple) else [mesh]]
         if name not in visibility.CORRUPTIONS or [hasattr(part, "faces") for part in extra[0]] != [True] * len(clouds):

@@ -24,18 +24,22 @@ def _cameras(severity: int, draws: Draws, elevations: tuple[float, float], dista
     return distance * torch.stack([azimuth.sin() * level, elevation.sin(), azimuth.cos() * level], -1)
 
 
-def _unhidden(cloud: Tensor, camera: Tensor) -> Tensor:
+def visible_rows(xyz: np.ndarray, camera: np.ndarray, flip_radius: float = _FLIP_RADIUS) -> np.ndarray:
     """Hidden-point removal (Katz et al. 2007): visible points lie on the hull of the cloud's spherical flip."""
     from scipy.spatial import ConvexHull, QhullError
 
-    cloud = to_unit_box(cloud[canonical_order(cloud)])
-    rays = (cloud[:, :3].detach() - camera).numpy()
+    rays = xyz - camera
     lengths = np.linalg.norm(rays, axis=1, keepdims=True)
     try:
-        hull = ConvexHull(np.vstack([rays * (2 * _FLIP_RADIUS * lengths.max() / lengths - 1), np.zeros(3)]))
+        hull = ConvexHull(np.vstack([rays * (2 * flip_radius * lengths.max() / lengths - 1), np.zeros(3)]))
     except QhullError:  # too few points, or all in line with the camera: nothing is hidden
-        return cloud
-    return cloud[np.sort(hull.vertices)[:-1]]
+        return np.arange(len(xyz))
+    return np.sort(hull.vertices)[:-1]
+
+
+def _unhidden(cloud: Tensor, camera: Tensor) -> Tensor:
+    cloud = to_unit_box(cloud[canonical_order(cloud)])
+    return cloud[visible_rows(cloud[:, :3].numpy(force=True), camera.numpy())]
 
 
 def _ray_cast(mesh: Any, cloud: Tensor, camera: Tensor) -> Tensor:

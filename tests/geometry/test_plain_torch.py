@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import pcrobust
-from pcrobust.corruptions import visibility
+from pcrobust.corruptions.catalogue import ON_HOST
 from pcrobust.testing import clouds
 
 MODEL, CLEAN = Last().double().eval(), pcrobust.make_shapes(3, size=64, seed=0)[0].double()
@@ -60,7 +60,7 @@ def test_corruptions_without_kernels(name, shapes):
         torch.testing.assert_close(pcrobust.corrupt(shapes[0][:3], name, 4, seed=2**63 + 5), expected)
 
 
-@pytest.mark.parametrize("name", sorted(set(pcrobust.CORRUPTIONS) - set(visibility.CORRUPTIONS)))
+@pytest.mark.parametrize("name", sorted(set(pcrobust.CORRUPTIONS) - ON_HOST))
 def test_corruptions_make_nothing_on_the_default_device(name, shapes):
     with without_kernels(), torch.device("meta"):
         assert pcrobust.corrupt(shapes[0][:2], name, 4, seed=0).is_cpu
