@@ -7,6 +7,7 @@ import platform
 from dataclasses import asdict
 from pathlib import Path
 
+import h5py
 import torch
 from safetensors.torch import load_file
 from torch import nn
@@ -48,6 +49,24 @@ def modelnet(data, split, count=None):
     rows = range(len(dataset))
     rows = {"train": rows[:-HELD_OUT], "held-out": rows[-HELD_OUT:], "test": rows}[split]
     return tensors(dataset[row] for row in rows[:count])
+
+
+def real_objects(data, source, fewest=0):
+    """Prepared scans with their class names, in the order of their ids."""
+    with h5py.File(data / "objects" / f"{source}.h5") as file:
+        clouds = torch.from_numpy(file["points"][:]).float().tensor_split(file["offsets"][1:-1].tolist())
+        kinds, up = file.attrs["classes"][file["label"][:]], file.attrs["up"]
+        order = sorted(range(len(clouds)), key=[(len(name), name) for name in file["id"]].__getitem__)
+    return [(pcrobust.prepare(clouds[row], up=up), kinds[row]) for row in order if len(clouds[row]) >= fewest]
+
+
+def lsood(data, split):
+    """Neighbouring frames may show one object, so the first two thirds of each class train, and the rest tests."""
+    objects, found = real_objects(data, "lsood"), []
+    for label, name in enumerate(sorted({kind for _, kind in objects})):
+        own = [(cloud, label) for cloud, kind in objects if kind == name]
+        found += own[: 2 * len(own) // 3] if split == "train" else own[2 * len(own) // 3 :]
+    return tensors(found)
 
 
 def build(name, num_classes):

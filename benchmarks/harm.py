@@ -60,6 +60,9 @@ def run(name, args):
     models = {"plain": model, "auto": pcrobust.defend(model)}
     if name.endswith("-bimnet"):
         test, suite = pcrobust.load_dataset(args.data / "bimnet10"), {}
+    elif name.endswith("-lsood"):
+        test, suite = common.lsood(args.data, "test"), {}
+        models["auto with clean="] = pcrobust.defend(model, clean=common.lsood(args.data, "train")[0][::9])
     elif name.endswith("-turned"):
         suite = {"turned about the up axis": turn_about_up}
     else:
@@ -75,7 +78,8 @@ def run(name, args):
 
 if __name__ == "__main__":
     parser = common.parser(__doc__)
-    parser.add_argument("models", nargs="*", default=[*common.ARCHITECTURES, "pointnet-turned", "pointnet-bimnet"])
+    own = [f"pointnet-{variant}" for variant in ("turned", "bimnet", "lsood")]
+    parser.add_argument("models", nargs="*", default=[*common.ARCHITECTURES, *own])
     parser.add_argument("--clouds", type=int, default=1000)
     args = parser.parse_args()
     for name in args.models:

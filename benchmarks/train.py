@@ -2,6 +2,7 @@
 
 -turned    on objects turned freely about the up axis     -bimnet    on bimnet10
 -pba, -cba on data poisoned by PointPBA-I or PointCBA     -half      on the 20 even-numbered classes
+-lsood     on real LiDAR objects
 -selector  with point selection in the loop; a DGCNN then keeps one graph
 """
 
@@ -21,6 +22,8 @@ def turn_about_up(points):
 def training_set(data, variant):
     if variant == "bimnet":
         return common.tensors(pcrobust.load_dataset(data / "bimnet10", "train"))
+    if variant == "lsood":
+        return common.lsood(data, "train")
     points, labels = common.modelnet(data, "train")
     if variant == "half":
         return points[labels % 2 == 0], labels[labels % 2 == 0] // 2
@@ -40,7 +43,7 @@ def train(name, data, epochs):
         model,
         (points.to(common.DEVICE), labels),
         epochs=epochs,
-        batch_size=32 if variant == "bimnet" else 128,
+        batch_size=32 if variant in ("bimnet", "lsood") else 128,
         lr=2e-3 if name.startswith("transformer") else 5e-3,
         label_smoothing=0.1,
         augment=lambda batch: pcrobust.scale_and_shift(turn_about_up(batch) if variant == "turned" else batch),

@@ -5,11 +5,12 @@ from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from pcrobust._core.checks import Points, as_batch, as_tensor, require, to_host
 from pcrobust.geometry.preparation import up_rotation
 
-_GREY, _BLUE, _RED = "#c4c8cc", "#3b6ea8", "#e0452f"
+_GREY, _BLUE, _RED, _AMBER, _GREEN = "#c4c8cc", "#3b6ea8", "#e0452f", "#e8a020", "#3fa45b"
 _MOST_DRAWN = 50_000  # of each colour; a browser slows down beyond that
 
 
@@ -74,6 +75,28 @@ def plot_selection(
     xyz = _one_cloud(points, up)
     kept = _per_point(keep, len(xyz), "keep")[0].astype(bool)
     groups = [_Group(kept, _BLUE, f"kept ({kept.sum():,})"), _Group(~kept, _RED, f"removed ({(~kept).sum():,})", 1.5)]
+    return _plotly(xyz, groups, title) if interactive else _matplotlib(xyz, groups, title, ax)
+
+
+def plot_changes(
+    points: Points,
+    keep: Points,
+    moved: Points,
+    added: Points,
+    *,
+    title: str | None = None,
+    up: str = "y",
+    interactive: bool = False,
+    ax: Any = None,
+) -> Any:
+    """`plot_selection` with `added` points, and those that `moved` by over a hundredth of the cloud's size."""
+    given = as_batch(points).xyz[0]
+    xyz = _one_cloud(torch.cat([given, as_tensor(added, "added").to(given)]), up)
+    kept, shifts = (np.pad(_per_point(own, len(given), "keep")[0], (0, len(added))) for own in (keep, moved))
+    is_new, has_moved = np.arange(len(xyz)) >= len(given), kept & (shifts > 0.01 * np.ptp(xyz, axis=0).max())
+    kinds = [("kept", kept & ~has_moved, _BLUE), ("removed", ~kept & ~is_new, _RED)]
+    kinds += [kind for kind in (("moved", has_moved, _AMBER), ("added", is_new, _GREEN)) if kind[1].any()]
+    groups = [_Group(mask, colour, f"{name} ({mask.sum():,})") for name, mask, colour in kinds]
     return _plotly(xyz, groups, title) if interactive else _matplotlib(xyz, groups, title, ax)
 
 

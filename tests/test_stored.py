@@ -61,8 +61,9 @@ def test_adapters(name, tolerance):
 def test_a_calibration():
     stored, direct = torch.load(STORED / "calibrated.pt"), pcrobust.defend(net(1))
     direct.load_state_dict(stored)
+    expected = stored | {"calibration.limit_values": stored["calibration.limit_values"][[0, 1, 2, 4, 5]]}  # no noise
     for robust in (direct, pcrobust.load_weights(pcrobust.defend(net(1)), STORED / "calibrated.pt")):
-        assert all(torch.equal(robust.state_dict()[name], value) for name, value in stored.items())
+        assert all(torch.equal(robust.state_dict()[name], value) for name, value in expected.items())
         torch.testing.assert_close(robust(DATA[0][3:5]), pcrobust.defend(net(), clean=DATA[0][:3])(DATA[0][3:5]))
     with pytest.raises(ValueError, match="upgrade"):
         direct.load_state_dict(stored | {"calibration.version": torch.tensor(99)})

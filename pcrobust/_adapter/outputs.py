@@ -185,7 +185,9 @@ class Output:
         owners, weights = owners.to(scores.device), weights.to(scores.device).view(-1, *[1] * (scores.ndim - 1))
 
         def total(values: Tensor) -> Tensor:
-            return values.new_zeros(count, *values.shape[1:]).index_add(0, owners, values)
+            return values.new_zeros(count, *values.shape[1:]).scatter_add(
+                0, owners.view_as(weights).expand_as(values), values
+            )
 
         if self.is_sigmoid:
             mean = total(weights * widen(scores)).clamp(0, 1)
@@ -196,7 +198,7 @@ class Output:
             mean = total(weights * (log_probs - top[owners]).exp()).log() + top
             logits = mean.diff() if like.shape[-1] == 1 else mean + widen(like).logsumexp(-1, True)
             mean = torch.where(_are_probabilities(like), mean[..., -like.shape[-1] :].exp(), logits)
-        blend = torch.where(total(torch.ones_like(weights)) > 1, mean.to(like.dtype), like)
+        blend = torch.where(total((weights > 0).float()) > 1, mean.to(like.dtype), like)
         first = self.at(self.clouds.subset(range(count)), None)
         first.values[self.main] = blend.view_as(first.values[self.main])
         return first

@@ -81,6 +81,8 @@ def as_batch(points: Any, name: str = "points") -> Batch:
 
 
 def check_finite(xyz: Tensor, name: str) -> None:
+    if torch.compiler.is_compiling():
+        return
     # NumPy on the CPU, because torch would wake its threads, which then spin on the cores that our kernels need.
     values: Any = to_host(xyz) if xyz.is_cpu else xyz.detach()
     if not float(abs(values).max()) <= MAX_COORDINATE:

@@ -35,6 +35,17 @@ def in_order(parts: Sequence[tuple[Sequence[int], Tensor]]) -> Tensor:
     return joined if positions == sorted(positions) else joined[torch.tensor(positions).argsort().to(joined.device)]
 
 
+def marked(mask: Tensor) -> list[int]:
+    """The positions that `mask` (B,) marks, so that work is spent on those only. An exported graph does it for all."""
+    return list(range(len(mask))) if torch.compiler.is_compiling() else mask.nonzero()[:, 0].tolist()
+
+
+def marked_first(mask: Tensor) -> Tensor:
+    """The order (B,N) that has the marked places first, and keeps the order within both groups."""
+    places, before = torch.arange(mask.shape[1], device=mask.device).expand_as(mask), mask.long().cumsum(1)
+    return places.scatter(1, torch.where(mask, before - 1, before[:, -1:] + places - before), places)
+
+
 def spans(parts: Sequence[Sized]) -> list[range]:
     """The positions of parts that follow each other."""
     return [range(start, stop) for start, stop in pairwise([0, *accumulate(map(len, parts))])]
@@ -121,8 +132,10 @@ class Clouds:
 
     @cached_property
     def sizes(self) -> list[int]:
-        """`counts` on the host."""
-        return [self.size] * len(self) if self.lengths is None else self.lengths.tolist()
+        """`counts` on the host. An exported graph cannot know them, and takes the padding for points."""
+        return (
+            [self.size] * len(self) if self.lengths is None or torch.compiler.is_compiling() else self.lengths.tolist()
+        )
 
     @property
     def valid(self) -> Tensor:
@@ -224,10 +237,11 @@ class Clouds:
         valid = self.valid
         keep = valid & (keep | ~(keep & valid).any(1, keepdim=True))
         lengths = keep.sum(1)
+        if torch.compiler.is_compiling():
+            return self.take(marked_first(keep), lengths)
         if (sizes := lengths.tolist()) == self.sizes:
             return self
-        order = (~keep).to(torch.uint8).argsort(dim=1, stable=True)[:, : max(sizes)]
-        return self.take(order, lengths if min(sizes) < max(sizes) else None)
+        return self.take(marked_first(keep)[:, : max(sizes)], lengths if min(sizes) < max(sizes) else None)
 
     def subset(self, positions: Sequence[int]) -> "Clouds":
         """Some of the clouds, with no more padding than they need."""
@@ -235,8 +249,15 @@ class Clouds:
             return self
         index, sizes = torch.tensor(positions, device=self.points.device), [self.sizes[at] for at in positions]
         points, rows = (part[:, : max(sizes)].index_select(0, index) for part in (self.points, self.rows))
-        lengths = self.counts[index] if min(sizes) < max(sizes) else None
+        lengths = self.counts[index] if min(sizes) < max(sizes) or torch.compiler.is_compiling() else None
         return replace(self, points=points, lengths=lengths, rows=rows, owners=self.owners[index])
+
+    def at(self, index: Tensor) -> "Clouds":
+        """`subset` for positions on the device. All padding stays."""
+        lengths = None if self.lengths is None else self.lengths[index]
+        return replace(
+            self, points=self.points[index], lengths=lengths, rows=self.rows[index], owners=self.owners[index]
+        )
 
     def groups(self, keys: Sequence[Any] | None = None) -> Iterator[tuple[list[int], "Clouds"]]:
         """The clouds of each size, or of each of `keys`, with their positions."""

@@ -15,7 +15,7 @@ from torch import Tensor
 
 PathLike = str | os.PathLike[str]
 
-VERSIONS = {"report": 1, "trigger": 1, "adapter": 1, "evaluation": 2, "checkpoint": 2, "calibration": 1}
+VERSIONS = {"report": 1, "trigger": 1, "adapter": 1, "evaluation": 2, "checkpoint": 2, "calibration": 2}
 _IMPOSTORS = {b"<!doctype": "a web page", b"<html": "a web page", b"version https://git-lfs": "a Git LFS pointer"}
 
 

@@ -150,4 +150,4 @@ SEEN: dict[str, Callable[..., Tensor]] = {
     "several": several,
 }
 KEPT_OUT = {kind.__name__: partial(_scanned, kind) for kind in (neighbor, depth_camera)}  # of all training
-CORRUPTIONS = {**SEEN, **KEPT_OUT}
+CORRUPTIONS: dict[str, Callable[..., Tensor]] = {**SEEN, **KEPT_OUT}

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from pcrobust._adapter.conventions import CLASS_NAMES
 from pcrobust._adapter.outputs import Output
-from pcrobust._core.arguments import INDEX_KINDS, is_array
+from pcrobust._core.arguments import INDEX_KINDS, are_clouds, is_array
 from pcrobust._core.checks import as_tensor
 from pcrobust._core.clouds import Clouds, cycled
 from pcrobust._core.layouts import channels_last, is_channels_first
@@ -112,6 +112,12 @@ def as_dataset(data: Any) -> Any:
     if length(data) == 0:
         raise ValueError("data is empty; it needs at least one labelled cloud")
     return data
+
+
+def unlabelled(data: Any) -> Any:
+    """A batch or a list of bare clouds, as data in which all have one label."""
+    is_bare = is_array(data) or (isinstance(data, list) and are_clouds(data))
+    return (data, torch.zeros(len(data), dtype=torch.long)) if is_bare else data
 
 
 def class_names(data: Any) -> list[str]:

@@ -1,8 +1,8 @@
 """What a defense learns from trusted clouds. It is kept as buffers, so that it is saved and moved with the defense."""
 
+import math
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,19 +13,22 @@ from pcrobust.defenses.attention import attention_if_any
 from pcrobust.defenses.suspects import Search, find_suspects
 from pcrobust.defenses.transplant import Panel, Trial, make_panel
 from pcrobust.geometry.ordering import shuffled_order
-from pcrobust.geometry.surface import map_surfaces
-from pcrobust.repairs import filling, pose, smoothing, strays
+from pcrobust.geometry.surface import Surface
+from pcrobust.repairs import pose, restorer, strays
+
+_USUAL = 0.85  # the share of trusted clouds that stay within a limit
 
 
 class Limits(NamedTuple):
-    """The evidence beyond which a cloud is unlike a clean one."""
+    """The evidence beyond which a cloud is unlike a clean one, and the size and frame of clean ones."""
 
     contamination: float = strays.CONTAMINATION
     detached: float = 0.0  # the share of the points in foreign-looking clusters
     gain: float = pose.GAIN
-    noise: float = smoothing.NOISE
-    size: float = filling.USUAL_SIZE
-    suspicion: float = np.inf
+    size: float = restorer.SIZE
+    suspicion: float = math.inf
+    damage: float = 0.0  # the restorer's log-odds
+    radius: float = 1.0  # of the sphere that they fill, or NaN if they are not normalised
 
 
 class Calibration(nn.Module):
@@ -40,10 +43,7 @@ class Calibration(nn.Module):
         for name in ("limit_values", *Panel._fields):
             self.register_buffer(name, torch.zeros(0))
         self.register_buffer("version", torch.tensor(VERSIONS["calibration"]))
-
-    @property
-    def limits(self) -> Limits:
-        return Limits(*self.limit_values.tolist())
+        self.limits = Limits()
 
     @property
     def panel(self) -> Panel | None:
@@ -56,34 +56,38 @@ class Calibration(nn.Module):
             maps, log_probs = attention_if_any(runner, clouds)
             self.hosts, self.log_probs, self.controls = make_panel(runner, clouds, maps, log_probs, trial)
             self.limit_values = torch.tensor(_fit_limits(clouds, maps, search), device=clouds.points.device)
+            self.limits = Limits(*self.limit_values.tolist())
 
     def _load_from_state_dict(self, state_dict: Any, prefix: Any, *args: Any, **kwargs: Any) -> None:
-        check_version("calibration", int(state_dict.setdefault(prefix + "version", torch.tensor(1))))
-        # The stored calibration may come from another number of clouds.
-        for name, buffer in list(self.named_buffers()):
+        version, values = int(state_dict.get(prefix + "version", 1)), state_dict.get(prefix + "limit_values")
+        check_version("calibration", version)
+        if version == 1 and values is not None:  # its fourth limit was one of noise
+            state_dict[prefix + "limit_values"] = torch.cat([values[:3], values[4:]])
+        state_dict[prefix + "version"] = torch.tensor(VERSIONS["calibration"])
+        for name, buffer in list(self.named_buffers()):  # the stored ones may come from another number of clouds
             if prefix + name in state_dict:
                 setattr(self, name, torch.empty_like(state_dict[prefix + name], device=buffer.device))
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self.limits = Limits(*self.limit_values.tolist())
 
 
 def _fit_limits(clouds: Clouds, maps: Tensor, search: Search) -> Limits:
     """A limit rises where clean clouds would exceed it. It never falls: a few dozen clouds are too few for that."""
-    surfaces = map_surfaces(lambda surface: surface, clouds)
-    strengths = find_suspects(clouds, maps, search, beyond=np.inf).strengths.tolist()
-    size = float(np.median([len(surface) for surface in surfaces]))
-    evidence = [
-        (
-            strays.contamination(strays.stray_scores(surface)),
-            strays.find_detached(surface)[0].mean(),
-            pose.find_pose(surface).gain,
-            smoothing.noise_level(surface),
-            strength,
-        )
-        for surface, strength in zip(surfaces, strengths)
-        if surface.usable
-    ]
-    if not evidence:
-        return Limits(size=size)
-    *usual, suspicion = np.quantile(evidence, 0.85, axis=0).tolist()
-    contamination, detached, gain, noise = map(max, usual, Limits()[:4])
-    return Limits(contamination, detached, gain, noise, size, suspicion)
+    surface, centres, default = Surface.of(clouds), clouds.xyz.mean(1, keepdim=True), Limits()
+    radii, is_usable = (clouds.xyz - centres).norm(dim=2).amax(1), surface.usable[:, 0]
+    is_normalised = radii.max() < 1.1 * radii.min() and centres.norm(dim=2).max() < 0.1 * radii.min()
+    frame = default._replace(
+        size=float(surface.counts.median()), radius=float(radii.mean()) if is_normalised else math.nan
+    )
+    if not is_usable.any():
+        return frame
+    evidence = {
+        "contamination": strays.contamination(surface),
+        "detached": surface.mean(strays.find_detached(surface)[0]),
+        "gain": pose.find_pose(surface).gains,
+        "damage": restorer.shipped(maps.device).damage_odds(clouds),
+        "suspicion": find_suspects(clouds, maps, search, beyond=math.inf).strengths,
+    }
+    usual = {name: float(values[is_usable].float().quantile(_USUAL)) for name, values in evidence.items()}
+    raised = {name: max(value, getattr(default, name)) for name, value in usual.items()}
+    return frame._replace(**raised | {"suspicion": usual["suspicion"]})

@@ -8,7 +8,7 @@ from torch import Tensor
 from pcrobust._adapter.outputs import Output
 from pcrobust._adapter.runner import Runner
 from pcrobust._core.clouds import Clouds
-from pcrobust.defenses.explanation import Record
+from pcrobust.defenses.record import Record
 
 if TYPE_CHECKING:
     from pcrobust.defenses.calibration import Calibration

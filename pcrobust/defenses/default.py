@@ -1,125 +1,104 @@
-"""The default defense: remove what is foreign, turn the cloud upright, and ask a hesitant model again."""
+"""The default defense: remove strays, turn the cloud upright, restore a damaged one, and try other headings."""
 
-from collections.abc import Iterator
-from contextlib import suppress
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import numpy as np
 import torch
+from torch import Tensor
 
 from pcrobust._adapter.outputs import Output
-from pcrobust._adapter.watching import NoGradient
-from pcrobust._core.clouds import Clouds
-from pcrobust._core.threads import parallel_map
-from pcrobust.defenses.calibration import Limits
+from pcrobust._core.clouds import Clouds, marked
 from pcrobust.defenses.context import Context, Views
 from pcrobust.defenses.purification import Purify, remove_foreign
-from pcrobust.defenses.refocus import influence, least_influential
-from pcrobust.geometry.surface import Surface, map_surfaces
-from pcrobust.repairs import filling, smoothing
-from pcrobust.repairs.pose import UPRIGHT, find_pose, is_turned, turned
-from pcrobust.repairs.strays import find_detached
+from pcrobust.geometry.sampling import resized
+from pcrobust.geometry.surface import Surface
+from pcrobust.geometry.transforms import rotation, to_unit_sphere, with_xyz
+from pcrobust.repairs.pose import find_pose, turned
+from pcrobust.repairs.restorer import shipped
 
-SURE = 3.0  # the log-odds of the best class against the second, from which a model is not asked again
-FAR_TURNED = 35  # degrees, from which the object may simply be slanted, so that a tie goes to the cloud as it came
-THIN = 0.93  # of the usual size
-CLUTTERED = 0.1  # the share of removed points from which some clutter is likely to remain
+# These were chosen on held-out clouds, with benchmarks/scans.py --split held-out.
+SURE = 2.0  # the log-odds of the best class against the second, from which a model is not asked again
+UNRESTORED = 0.2  # the weight of a damaged cloud beside its restoration
+OTHER_HEADING, OTHER_HEADING_IF_TURNED = 0.1, 0.3  # most clouds face the right way, but one that was turned may not
+SHARPNESS = 2  # the power of its top probability by which a view counts
+THIN, OFF_FRAME = 0.93, 0.05  # of the usual size and radius
 
 
-class _View(NamedTuple):
-    name: str
-    cloud: Clouds
-    prior: float = 1.0
+class _Asked:
+    """The views that the model has seen so far."""
+
+    def __init__(self, context: Context) -> None:
+        self.runner, self.names = context.runner, list[str]()
+        self.outputs: list[Output] = []
+        self.weights: list[Tensor] = []
+
+    def ask(self, name: str, clouds: Clouds, priors: Tensor) -> Tensor:
+        """Show the model the clouds with a prior weight above zero. Returns which of them it hesitates over."""
+        hesitates = torch.zeros_like(priors, dtype=torch.bool)
+        if rows := marked(priors > 0):
+            output = self.runner.run(clouds.subset(rows))
+            best = output.log_probs.detach().topk(2).values
+            self.names += [name] * len(rows)
+            self.outputs.append(output)
+            self.weights.append(priors[rows] * (SHARPNESS * output.per_cloud(best[..., 0])).exp())
+            hesitates[rows] = output.per_cloud(best[..., 0] - best[..., 1]) < SURE
+        return hesitates & (priors > 0)
+
+    def ask_other_headings(self, clouds: Clouds, priors: Tensor) -> None:
+        if rows := marked(priors > 0):
+            for quarter in (1, 2, 3):
+                turn = rotation(torch.tensor([0, quarter * math.pi / 2, 0], device=priors.device)).round()
+                self.ask(f"turned by {90 * quarter}°", turned(clouds.subset(rows), turn), priors[rows])
+
+    def views(self) -> Views:
+        output, weights = Output.cat(self.outputs), torch.cat(self.weights)
+        owners = output.clouds.owners
+        return Views(output, self.names, weights / torch.zeros_like(weights).scatter_add(0, owners, weights)[owners])
 
 
 @dataclass(frozen=True)
 class Auto:
     def __call__(self, clouds: Clouds, context: Context) -> Views:
-        limits, given = context.calibration.limits, clouds.sizes
-        if context.calibration.panel is None:
-            clouds, surfaces = remove_foreign(clouds, context)
-        else:
-            clouds = Purify()(clouds, context)
-            surfaces = map_surfaces(lambda surface: surface, clouds)
-        clouds, views = _upright(clouds, surfaces, context)
-        outputs = [context.runner.run(_joined(clouds, views))]
-        hesitant = (_margins(outputs[0])[: len(clouds)] < SURE).nonzero()[:, 0].tolist()
-        more = _repairs(clouds, surfaces, hesitant, limits)
-        more += _refocused(clouds, [at for at in hesitant if clouds.sizes[at] < (1 - CLUTTERED) * given[at]], context)
-        if more:
-            outputs.append(context.runner.run(_joined(None, more)))
-        names = ["main"] * len(clouds) + [view.name for view in views + more]
-        return _weighed(Output.cat(outputs), names, [1.0] * len(clouds) + [view.prior for view in views + more])
+        limits, asked = context.calibration.limits, _Asked(context)
+        clouds = remove_foreign(clouds, context) if context.calibration.panel is None else Purify()(clouds, context)
+        surface = Surface.of(clouds)
+        pose, is_usable = find_pose(surface), surface.usable[:, 0]
+        is_turned = pose.is_evident(limits.gain)
+        upright = turned(clouds, pose.rotations, is_turned)
+        if context.record:
+            context.record.turn(clouds, is_turned, pose)
+        is_damaged = shipped(clouds.points.device).damage_odds(upright) > limits.damage
+
+        prior = torch.where(is_damaged, UNRESTORED, 1.0)
+        hesitates = asked.ask("main", upright, prior) & is_usable
+        asked.ask("not turned", clouds, prior * is_turned)  # the object may simply be slanted
+        off_frame = _off_frame(upright, limits.radius)
+        is_unusual = (surface.counts[:, 0] < THIN * limits.size) | ((off_frame > OFF_FRAME) & (off_frame < 1))
+        is_restored = is_damaged | (hesitates & is_unusual)
+        heading_prior = torch.where(is_turned, OTHER_HEADING_IF_TURNED, OTHER_HEADING)
+        asked.ask_other_headings(upright, heading_prior * (hesitates & ~is_restored))
+        if rows := marked(is_restored):
+            restored = _restored(upright.subset(rows), context)
+            hesitates = asked.ask("restored", restored, is_restored[rows].float())
+            back = turned(restored, pose.rotations[rows].mT, is_turned[rows])
+            asked.ask("restored, not turned", back, (is_restored & is_turned)[rows].float())
+            asked.ask_other_headings(restored, heading_prior[rows] * hesitates)
+        return asked.views()
 
 
-def _joined(main: Clouds | None, views: list[_View]) -> Clouds:
-    return Clouds.cat([*([] if main is None else [main]), *(view.cloud for view in views)])
+def _off_frame(clouds: Clouds, radius: float) -> Tensor:
+    """How far (B,) each cloud is from filling the model's sphere. From 1 on, the model must have another frame."""
+    centres = clouds.mean(clouds.xyz.detach())
+    own = (clouds.xyz.detach() - centres[:, None]).norm(dim=2).amax(1)
+    return (centres.norm(dim=1) / radius).maximum((own / radius).log2().abs())
 
 
-def _upright(clouds: Clouds, surfaces: list[Surface], context: Context) -> tuple[Clouds, list[_View]]:
-    """The main clouds, and a second view where those may be wrong. The `surfaces` are kept up to date."""
-    gain, views = context.calibration.limits.gain, []
-    poses = parallel_map(find_pose, surfaces, sum(clouds.sizes))
-    poses = [pose if is_turned(pose, gain) else UPRIGHT for pose in poses]
-    main = clouds if all(pose is UPRIGHT for pose in poses) else turned(clouds, poses)
-    for position, (pose, surface) in enumerate(zip(poses, surfaces)):
-        if pose is not UPRIGHT:
-            one, surfaces[position] = clouds.subset([position]), Surface(main.points[position, : main.sizes[position]])
-            views.append(_View("not turned", one, 1.5 if pose.degrees > FAR_TURNED else 1.0))
-            if context.record:
-                context.record.act(one, f"turned by {pose.degrees:.0f}°: its flat sides were off the axes")
-        elif (parts := np.any(find_detached(surface), 0)).any():
-            keep = torch.from_numpy(~parts[surface.inverse]).to(clouds.points.device)
-            views.append(_View("without its detached parts", clouds.subset([position]).select(keep[None])))
-    return main, views
-
-
-def _margins(output: Output) -> torch.Tensor:
-    best = output.log_probs.detach().topk(2).values
-    return output.per_cloud(best[..., 0] - best[..., 1])
-
-
-def _repairs(clouds: Clouds, surfaces: list[Surface], positions: list[int], limits: Limits) -> list[_View]:
-    gradients = torch.is_grad_enabled()  # each thread has its own mode
-
-    def repair(position: int) -> list[_View]:
-        with torch.set_grad_enabled(gradients):
-            return list(_repairs_of(clouds.subset([position]), surfaces[position], limits))
-
-    return [view for views in parallel_map(repair, positions, len(positions) * clouds.size) for view in views]
-
-
-def _repairs_of(one: Clouds, surface: Surface, limits: Limits) -> Iterator[_View]:
-    size = int(limits.size)
-    if smoothing.noise_level(surface) > limits.noise:
-        for name, shifts in (("denoised", smoothing.onto_flat_planes), ("smoothed", smoothing.onto_wide_planes)):
-            yield _View(name, one.with_points(smoothing.shifted(one.points[0], shifts(surface)[surface.inverse])[None]))
-    if surface.usable and len(surface) < THIN * size:
-        one = one.take(torch.from_numpy(np.sort(surface.rows))[None].to(one.points.device))
-        mirrors = filling.find_mirrors(surface)
-        completions = filling.completions(surface, mirrors, size)
-        added = [(f"holes filled by mirroring {'xyz'[mirror.axis]}", mirror.missing) for mirror in completions]
-        if len(completions) < 2:
-            added.append(("refilled", filling.new_points(surface, mirrors, size - len(surface))))
-        for name, xyz in added:
-            yield _View(name, one.with_points(filling.extended(one.points[0], xyz)[None]))
-
-
-def _refocused(clouds: Clouds, positions: list[int], context: Context) -> list[_View]:
-    with suppress(NoGradient):  # such a model is still defended by the other views
-        if positions:
-            some = clouds.subset(positions)
-            scores, route = influence(context.runner, some)
-            if context.record:
-                context.record.route(some, route)
-            kept = some.select(least_influential(some, scores, "entropy"))
-            return [_View("refocused", kept.subset([place])) for place in range(len(kept))]
-    return []
-
-
-def _weighed(output: Output, names: list[str], priors: list[float]) -> Views:
-    """A view counts for more the surer the model is of it: as the fourth power of its top probability."""
-    owners, top = output.clouds.owners, output.per_cloud(output.log_probs.detach().amax(-1))
-    weights = (4 * top).exp() * top.new_tensor(priors)
-    return Views(output, names, weights / torch.zeros_like(weights).index_add(0, owners, weights)[owners])
+def _restored(clouds: Clouds, context: Context) -> Clouds:
+    """In the frame and of the size that the model expects."""
+    limits, restoration = context.calibration.limits, shipped(clouds.points.device).restoration(clouds)
+    if context.record:
+        context.record.restoration(clouds, restoration)
+    restored = resized(restoration.clouds, int(limits.size))
+    is_framed = (_off_frame(clouds, limits.radius) < 1)[:, None, None]
+    xyz = torch.where(is_framed, limits.radius * to_unit_sphere(restored.xyz), restored.xyz)
+    return restored.with_points(with_xyz(restored.points, xyz))

@@ -1,12 +1,9 @@
-"""The record of what a defense did to one cloud."""
+"""What a defense did to one cloud."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
-
-from pcrobust._core.clouds import Clouds
 
 
 class View(NamedTuple):
@@ -40,6 +37,9 @@ class Explanation:
         route: how the model's pooling was found, if that was needed.
         prediction: the defended class, or (N,) of them for a per-point model.
         passes: clouds that went through the model, forwards or backwards.
+        added: (M,3), the points that restoration made up, in the frame of `original`.
+        moved: (N,), how far restoration shifted each point.
+        foreign: (N,), the points that restoration left out, beyond those that are not in `keep`.
     """
 
     original: Tensor
@@ -53,10 +53,13 @@ class Explanation:
     route: str | None
     prediction: Any
     passes: int
+    added: Tensor
+    moved: Tensor
+    foreign: Tensor
 
     @property
     def removed(self) -> Tensor:
-        return self.original[~self.keep]
+        return self.original[~self.keep | self.foreign]
 
     def __repr__(self) -> str:
         answer = f"class {self.prediction}" if isinstance(self.prediction, int) else "a class for each point"
@@ -64,68 +67,7 @@ class Explanation:
         return "\n  ".join([heading, *(self.actions or ["left as it was"])])
 
     def plot(self, **options: Any) -> Any:
-        """Kept against removed points. The options are `plot_cloud`'s."""
-        from pcrobust.plots import plot_selection
+        """Kept, moved, removed and added points. The options are `plot_cloud`'s."""
+        from pcrobust.plots import plot_changes
 
-        return plot_selection(self.original, self.keep, **options)
-
-
-class Record:
-    """The explanations of one call, which the steps fill in along the way."""
-
-    def __init__(self, clouds: Clouds) -> None:
-        self.explanations = [
-            Explanation(cloud, cloud, torch.empty(0), [], [], {}, [], [], None, None, 0)
-            for cloud in clouds.unpadded(clouds.own.detach())
-        ]
-
-    def of(self, clouds: Clouds) -> list[Explanation]:
-        return [self.explanations[owner] for owner in clouds.owners.tolist()]
-
-    def on_originals(self, clouds: Clouds, values: Tensor) -> list[Tensor]:
-        """Per-point `values` at the caller's rows, with zeros for the points that are gone."""
-        spread = []
-        for own, rows, part in zip(self.of(clouds), clouds.unpadded(clouds.rows), clouds.unpadded(values.detach())):
-            spread.append(
-                part.new_zeros(len(own.original) + 1).index_put((rows,), part)[:-1]
-            )  # the last takes added ones
-        return spread
-
-    def act(self, clouds: Clouds, action: str) -> None:
-        for own in self.of(clouds):
-            own.actions.append(action)
-
-    def route(self, clouds: Clouds, route: str) -> None:
-        for own in self.of(clouds):
-            own.route = route
-
-    def note(self, clouds: Clouds, name: str, scores: Tensor) -> None:
-        for own, values in zip(self.of(clouds), self.on_originals(clouds, scores)):
-            own.scores[name] = values
-
-    def removal(self, clouds: Clouds, keep: Tensor, why: str) -> None:
-        for own, size, count in zip(self.of(clouds), clouds.sizes, (~keep & clouds.valid).sum(1).tolist()):
-            if count:
-                own.actions.append(
-                    f"{f'removed {count} points' if count < size else 'kept all, as none would be left'}: {why}"
-                )
-
-    def change(self, before: Clouds, after: Clouds, name: str) -> None:
-        pairs = zip(self.of(before), before.unpadded(before.xyz), after.unpadded(after.xyz), after.unpadded(after.rows))
-        for own, old, new, rows in pairs:
-            if len(new) < len(old) and (rows >= 0).all():
-                own.actions.append(f"removed {len(old) - len(new)} points: {name} rejected them")
-            elif len(new) != len(old):
-                own.actions.append(f"{name} turned {len(old)} points into {len(new)}")
-            elif not torch.equal(new, old.to(new)):
-                own.actions.append(f"{name} moved the points")
-
-    def views(self, clouds: Clouds, names: list[str], weights: Tensor) -> None:
-        views = map(View, names, clouds.unpadded(clouds.own.detach()), weights.tolist())
-        for own, keep, view in zip(self.of(clouds), self.on_originals(clouds, clouds.valid), views):
-            own.views.append(view)
-            if len(own.views) == 1:
-                own.points, own.keep = own.views[0].points, keep
-        for own in self.explanations:
-            if len(own.views) > 1:
-                own.actions.append("averaged over views: " + ", ".join(f"{v.name} ({v.weight:.0%})" for v in own.views))
+        return plot_changes(self.original, self.keep & ~self.foreign, self.moved, self.added, **options)

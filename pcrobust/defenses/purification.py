@@ -4,14 +4,13 @@ from dataclasses import dataclass, fields
 from math import inf
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pcrobust._adapter.conventions import bind_points
 from pcrobust._adapter.modes import Model
 from pcrobust._core.checks import check_options
-from pcrobust._core.clouds import Clouds
+from pcrobust._core.clouds import Clouds, marked
 from pcrobust.defenses.attention import attention_if_any
 from pcrobust.defenses.calibration import Calibration
 from pcrobust.defenses.context import Context
@@ -20,32 +19,27 @@ from pcrobust.defenses.suspects import Search, find_suspects
 from pcrobust.defenses.transplant import Trial, judge
 from pcrobust.defenses.trusted import read_trusted
 from pcrobust.geometry.forms import AnyClouds
-from pcrobust.geometry.surface import Surface, map_surfaces, padded_like
-from pcrobust.repairs.strays import find_detached, find_strays, may_be_strays
+from pcrobust.geometry.surface import Surface
+from pcrobust.repairs.strays import attached_select, find_detached, may_be_strays, stray_select
 
 PAPER_PURIFICATION = {"geometry": False, "ranking": "attention", "scale": 20, "grow": False, "mask_rate": 0.2}
 _WORTH_TESTING, _BLATANT = -1.0, 0.3  # suspicion beyond the calibrated limit
 
 
-def remove_foreign(clouds: Clouds, context: Context) -> tuple[Clouds, list[Surface]]:
-    """Remove what geometry alone shows not to belong. The surfaces of the rest come along, for later repairs."""
-    limits = context.calibration.limits
-
-    def without(surface: Surface, unwanted: np.ndarray) -> tuple[np.ndarray, Surface]:
-        keep = ~unwanted[surface.inverse]
-        return keep, surface if keep.all() else Surface(surface.xyz[surface.inverse[keep]])
-
-    def examine(surface: Surface) -> tuple[np.ndarray, np.ndarray, Surface]:
-        first, surface = without(surface, strays := find_strays(surface, limits.contamination))
-        foreign = find_detached(surface)[0]
-        is_removed = foreign.mean() > limits.detached and (strays.any() or may_be_strays(surface, foreign))
-        return first, *without(surface, foreign & is_removed)
-
-    first, second, surfaces = map(list, zip(*map_surfaces(examine, clouds)))
-    clouds = context.select(clouds, padded_like(first, clouds), "they lie on no surface of the object")
+def remove_foreign(clouds: Clouds, context: Context) -> Clouds:
+    """Remove what geometry alone shows not to belong."""
+    limits, counts = context.calibration.limits, clouds.counts
+    keep = stray_select(clouds, evidence=limits.contamination)
+    surface = Surface.of(clouds := context.select(clouds, keep, "they lie on no surface of the object"))
+    detached = find_detached(surface)[0]
+    if not marked(detached.any(1)):
+        return clouds
+    is_foreign = (surface.mean(detached) > limits.detached) & (
+        (clouds.counts < counts)[:, None] | may_be_strays(surface, detached)
+    )
     return context.select(
-        clouds, padded_like(second, clouds), "they are detached, and sampled unlike the object"
-    ), surfaces
+        clouds, attached_select(clouds) | ~is_foreign, "they are detached, and sampled unlike the object"
+    )
 
 
 @dataclass(frozen=True)
@@ -57,7 +51,7 @@ class Purify(Search, Trial):
         Trial.__post_init__(self)
 
     def __call__(self, clouds: Clouds, context: Context) -> Clouds:
-        clouds = remove_foreign(clouds, context)[0] if self.geometry else clouds
+        clouds = remove_foreign(clouds, context) if self.geometry else clouds
         maps, log_probs = attention_if_any(context.runner, clouds)
         # Clean clouds have suspects too. Only one that is nearly as strong as their strongest is followed up.
         limit, is_graded = context.calibration.limits.suspicion, self.ranking == "suspicion" and self.grow

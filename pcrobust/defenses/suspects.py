@@ -1,6 +1,6 @@
 """Where a trigger may be: segments ranked by attention, and by how unlike the rest of the object they look."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -9,12 +9,11 @@ from torch import Tensor
 from pcrobust._core.checks import check_choice, check_int, check_real
 from pcrobust._core.clouds import Clouds, take
 from pcrobust.geometry.graph import components
-from pcrobust.geometry.neighbors import Neighbors, nearest
-from pcrobust.geometry.ordering import distinct
+from pcrobust.geometry.neighbors import nearest
 from pcrobust.geometry.sampling import farthest
 from pcrobust.geometry.segments import SCALE, ball_members, voxel_members, wavelet_members
-from pcrobust.geometry.surface import FEWEST_POINTS, NEIGHBORS
-from pcrobust.repairs.strays import LARGEST_CLUSTER
+from pcrobust.geometry.surface import Surface
+from pcrobust.repairs.strays import LARGEST_CLUSTER, find_detached
 
 SUSPECT = 3.0  # the suspicion from which a point joins a suspect that it touches
 
@@ -38,30 +37,14 @@ class Search:
         check_real(self.scale, "scale", 0.01, 1000)
 
 
-class Graph(NamedTuple):
-    """The distinct points and their neighbours, so that neither order nor repeats can sway a result."""
-
-    clouds: Clouds
-    places: Tensor  # of each of the given points among them
-    neighbors: Neighbors
-
-    @classmethod
-    def of(cls, clouds: Clouds) -> "Graph":
-        own, places = distinct(replace(clouds, points=clouds.xyz.detach().double(), fields={}))
-        own = own.padded(max(own.size, NEIGHBORS + 1))
-        return cls(own, places, nearest(own.xyz, NEIGHBORS, lengths=own.lengths))
-
-    def smooth(self, values: Tensor) -> Tensor:
-        return take(values, self.neighbors.indices).mean(2)
-
-    def members(self, search: Search) -> Tensor:
-        """(B,n,centres)."""
-        centres = farthest(self.clouds.xyz, search.centres, self.clouds.lengths)
-        if search.segments == "wavelet":
-            members = wavelet_members(self.clouds, self.neighbors, centres, search.scale, cover=search.grow)
-        else:
-            members = (ball_members if search.segments == "ball" else voxel_members)(self.clouds, centres)
-        return members & self.clouds.valid[..., None]
+def find_members(surface: Surface, search: Search) -> Tensor:
+    """Of the segments: (B,n,centres)."""
+    centres = farthest(surface.xyz, search.centres, surface.clouds.lengths)
+    if search.segments == "wavelet":
+        members = wavelet_members(surface.clouds, surface.graph, centres, search.scale, cover=search.grow)
+    else:
+        members = (ball_members if search.segments == "ball" else voxel_members)(surface.clouds, centres)
+    return members & surface.valid[..., None]
 
 
 class Suspects(NamedTuple):
@@ -74,16 +57,20 @@ def segment_means(members: Tensor, scores: Tensor) -> Tensor:
     return (members * scores.nan_to_num(0, 0, 0)[..., None]).sum(1) / members.sum(1)
 
 
-def _mirror_gaps(clouds: Clouds, spacing: Tensor) -> tuple[Tensor, Tensor]:
+def _mirror_gaps(surface: Surface) -> tuple[Tensor, Tensor]:
     """For the best plane across an axis: each point's distance (B,n) to the mirror image, and the share that match.
 
     A hole can move the middle, so the planes through the origin are tried as well.
     """
-    xyz, axes = clouds.xyz, torch.eye(3, dtype=torch.float64, device=spacing.device).repeat_interleave(2, 0)
+    clouds, xyz, spacing = surface.clouds, surface.xyz, surface.spacing
+    axes, origin = (
+        torch.eye(3, device=xyz.device).repeat_interleave(2, 0),
+        (-surface.centre / surface.scale)[:, 0].float(),
+    )
     low, high = xyz.amin(1), xyz.amax(1)
-    has_origin = (low < 0) & (high > 0) & ((low + high).abs() > 0.4 * spacing)
-    planes = torch.stack([(low + high) / 2, torch.where(has_origin, 0, (low + high) / 2)], -1).flatten(1)
-    heights = xyz @ axes.T - planes[:, None]
+    has_origin = (low < origin) & (high > origin) & (((low + high) / 2 - origin).abs() > 0.2 * spacing)
+    planes = torch.stack([(low + high) / 2, torch.where(has_origin, origin, (low + high) / 2)], -1).flatten(1)
+    heights = xyz.repeat_interleave(2, 2) - planes[:, None]
     images = xyz[:, :, None] - 2 * heights[..., None] * axes
     gaps = nearest(xyz, 1, images.flatten(1, 2), lengths=clouds.lengths).distances.view_as(heights) / spacing[..., None]
     away = heights.abs() > spacing[..., None] / 2  # the rest match themselves
@@ -91,26 +78,16 @@ def _mirror_gaps(clouds: Clouds, spacing: Tensor) -> tuple[Tensor, Tensor]:
     return gaps.take_along_dim(best[:, None], 2)[..., 0], match
 
 
-def suspicion(graph: Graph, attention: Tensor) -> Tensor:
+def suspicion(surface: Surface, attention: Tensor) -> Tensor:
     """High where points draw attention, lie denser than the object, and have no counterpart in its mirror image.
 
     The weights are a logistic fit to triggers on training clouds.
     """
-    clouds, smooth, spacings = graph.clouds, graph.smooth, graph.neighbors.distances[..., :8].mean(2)
-    spacing = spacings.masked_fill(~clouds.valid, torch.nan).nanquantile(0.5, 1, keepdim=True)
-    gaps, match = _mirror_gaps(clouds, spacing)
+    clouds, smooth, spacings, spacing = surface.clouds, surface.smooth, surface.spacings, surface.spacing
+    gaps, match = _mirror_gaps(surface)
     noticed = (smooth(smooth(attention / (clouds.mean(attention)[:, None] + 1e-30))) + 0.1).log()
     dense = smooth((spacing / spacings).log()).relu()
     return 1.8 * noticed + 9 * dense + 4.1 * (smooth(gaps) + 0.2).log() * match
-
-
-def _small_parts(graph: Graph) -> Tensor:
-    """The points of small detached components, unless the object consists of such."""
-    valid = graph.clouds.valid
-    labels = components(graph.neighbors.indices[..., :8], valid)
-    sizes = torch.zeros_like(labels).scatter_add(1, labels, valid.long()).gather(1, labels)
-    small = valid & (sizes <= LARGEST_CLUSTER * graph.clouds.counts[:, None])
-    return small & (graph.clouds.mean(small.double()) <= 2 * LARGEST_CLUSTER)[:, None]
 
 
 def find_suspects(clouds: Clouds, attention: Tensor, search: Search, beyond: float = -torch.inf) -> Suspects:
@@ -118,26 +95,30 @@ def find_suspects(clouds: Clouds, attention: Tensor, search: Search, beyond: flo
 
     A cloud has none unless its strength lies `beyond` the given one.
     """
-    graph = Graph.of(clouds)
-    counts, valid, scores = graph.clouds.counts[:, None], graph.clouds.valid, attention.gather(1, graph.clouds.rows)
+    surface = Surface.of(clouds)
+    counts, valid, scores = (
+        surface.clouds.counts[:, None],
+        surface.clouds.valid,
+        attention.float().gather(1, surface.clouds.rows),
+    )
     if search.ranking == "random":
         draws = torch.randn(search.centres, generator=torch.Generator().manual_seed(0)).to(scores.device)
-        scores = (graph.members(search) * draws).sum(2)
+        scores = (find_members(surface, search) * draws).sum(2)
     elif search.ranking == "suspicion":
-        scores = suspicion(graph, scores)
-    scores = scores.masked_fill(~valid | (counts < FEWEST_POINTS), -torch.inf)
+        scores = suspicion(surface, scores)
+    scores = scores.masked_fill(~valid | ~surface.usable, -torch.inf)
     descending, worst = scores.sort(descending=True).values, (counts // 32).clamp(min=1)
     strengths = descending.cumsum(1).gather(1, worst - 1) / worst
-    masks = valid.new_zeros(len(clouds), 0, graph.clouds.size)
+    masks = valid.new_zeros(len(clouds), 0, surface.clouds.size)
     if (strengths > beyond).any():  # most batches are settled without segments
-        members = graph.members(search)
+        members = find_members(surface, search)
         ranked = segment_means(members, scores).argsort(dim=1, descending=True, stable=True)
         masks = take(members.mT, ranked[:, : search.suspects])
     if masks.shape[1] and search.grow:
         floor = descending.gather(1, (LARGEST_CLUSTER * counts.double()).long())
         high = scores > (floor.maximum((strengths - 1).clamp(max=SUSPECT)) if search.ranking == "suspicion" else floor)
-        labels = components(graph.neighbors.indices, high)
-        touched = torch.zeros_like(labels).scatter_add(1, labels, (masks.any(1) & high).long()).gather(1, labels) > 0
-        masks = (touched | _small_parts(graph))[:, None]
-    masks = masks.take_along_dim(graph.places[:, None], 2) & clouds.valid[:, None] & (strengths > beyond)[..., None]
-    return Suspects(masks, scores.gather(1, graph.places), strengths[:, 0])
+        labels = components(surface.neighbors, high)
+        touched = surface.totals(labels, masks.any(1) & high) > 0
+        masks = (touched | torch.logical_or(*find_detached(surface)))[:, None]
+    masks = masks.take_along_dim(surface.places[:, None], 2) & clouds.valid[:, None] & (strengths > beyond)[..., None]
+    return Suspects(masks, scores.gather(1, surface.places), strengths[:, 0])

@@ -14,10 +14,10 @@ from pcrobust._core.clouds import Clouds, take
 from pcrobust._core.layouts import channels_last
 from pcrobust.defenses.attention import attention_if_any
 from pcrobust.defenses.explanation import Verdict
-from pcrobust.defenses.suspects import Graph, Search, segment_means
+from pcrobust.defenses.suspects import Search, find_members, segment_means
 from pcrobust.defenses.trusted import read_trusted
 from pcrobust.geometry.ordering import canonical_order
-from pcrobust.geometry.surface import FEWEST_POINTS
+from pcrobust.geometry.surface import Surface
 from pcrobust.geometry.transforms import with_channels
 
 _GAMMA = 0.5
@@ -104,10 +104,10 @@ def make_panel(runner: Runner, clouds: Clouds, maps: Tensor, log_probs: Tensor, 
 
 
 def _most_noticed(clouds: Clouds, maps: Tensor) -> Clouds:
-    graph = Graph.of(clouds)
-    members = graph.members(Search())
-    best = take(members.mT, segment_means(members, maps.gather(1, graph.clouds.rows)).argmax(1))
-    kept = graph.clouds.select(best | (graph.clouds.counts < FEWEST_POINTS)[:, None])
+    surface = Surface.of(clouds)
+    members = find_members(surface, Search())
+    best = take(members.mT, segment_means(members, maps.gather(1, surface.clouds.rows)).argmax(1))
+    kept = surface.clouds.select(best | ~surface.usable)
     return clouds.take(kept.rows, kept.lengths)
 
 

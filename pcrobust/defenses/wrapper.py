@@ -18,9 +18,9 @@ from pcrobust._core.clouds import Clouds
 from pcrobust.defenses.calibration import Calibration
 from pcrobust.defenses.context import Context, Views
 from pcrobust.defenses.default import Auto
-from pcrobust.defenses.explanation import Record
 from pcrobust.defenses.methods import Stage, Step, make_stages
 from pcrobust.defenses.purification import Purify
+from pcrobust.defenses.record import Record
 from pcrobust.defenses.trusted import read_trusted
 from pcrobust.geometry.following import nearest_kept
 from pcrobust.geometry.forms import Form
@@ -65,9 +65,7 @@ class Defense(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Takes what the model takes, or a list of unequal clouds, and returns what the model returns."""
         if torch.jit.is_tracing():
-            raise RuntimeError(
-                "a trace would keep one input's path and lose the defense; trace the model, and defend that"
-            )
+            raise RuntimeError("a trace would keep one input's path and lose the defense; use torch.export")
         runner, form = self._bind(args, kwargs)
         return self._answer(form.clouds, Context(runner, self.calibration)).in_form(form)
 
@@ -92,7 +90,7 @@ class Defense(nn.Module):
             context.record.views(output.clouds, views.names, weights)
         owners = output.clouds.owners
         if output.has_points:
-            originals = given.subset(owners.tolist())
+            originals = given.at(owners)
             output = output.at(originals, nearest_kept(originals, output.clouds))
         return output if len(owners) == len(given) else output.blended(owners, weights, len(given))
 

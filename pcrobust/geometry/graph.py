@@ -1,6 +1,7 @@
 """The kNN graph of a cloud: its neighbours, its Laplacian and its connected parts."""
 
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from pcrobust._core.clouds import Clouds
 from pcrobust._core.threads import has_kernels, parallel_map
 from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.neighbors import BACKENDS, MAX_K, Neighbors, distances_to, nearest, spatial_order, tree_search
+
+_EXPORTED_STEPS = 10  # of `components`, where a graph cannot ask whether it is done
 
 
 def knn(points: AnyClouds, k: int, *, queries: AnyClouds | None = None, backend: str = "auto") -> Neighbors:
@@ -94,12 +97,12 @@ def _to_scipy(matrix: Tensor) -> Any:
 
 def normalized_adjacency(neighbors: Tensor, exists: Tensor) -> tuple[Tensor, Tensor]:
     """D^(−½) A D^(−½) of a whole batch as one (B·N,B·N) matrix: its indices (2,E), in order, and its values."""
-    batch, count, _ = neighbors.shape
-    own = torch.arange(batch * count, device=neighbors.device).view(batch, count, 1)
+    batch, size, _ = neighbors.shape
+    own = torch.arange(batch * size, device=neighbors.device).view(batch, size, 1)
     sources, targets = own.expand_as(neighbors)[exists], (neighbors + own[:, :1])[exists]
-    edges = torch.cat([sources * batch * count + targets, targets * batch * count + sources]).unique()
-    indices = torch.stack([edges // (batch * count), edges % (batch * count)])
-    return indices, indices[0].bincount(minlength=batch * count).double().rsqrt()[indices].prod(0)
+    edges = torch.cat([sources * batch * size + targets, targets * batch * size + sources]).unique()
+    indices = torch.stack([edges // (batch * size), edges % (batch * size)])
+    return indices, indices[0].bincount(minlength=batch * size).double().rsqrt()[indices].prod(0)
 
 
 def _laplacian_in_torch(clouds: Clouds, k: int, backend: str) -> tuple[Tensor, Tensor]:
@@ -145,10 +148,11 @@ def _components_in_torch(links: Tensor, among: Tensor) -> Tensor:
     """Each root takes the lowest label that its members touch, until none changes."""
     labels = torch.arange(len(links), device=links.device)
     links = torch.where(among[:, None] & among[links], links, labels[:, None])
-    while True:
+    for step in count(1):
         own, others = labels[:, None].expand_as(links).flatten(), labels[links].flatten()
         lowered = labels.scatter_reduce(0, own.maximum(others), own.minimum(others), "amin")
         lowered = lowered[lowered][lowered]
-        if torch.equal(lowered, labels):
-            return labels
+        if step == _EXPORTED_STEPS if torch.compiler.is_compiling() else torch.equal(lowered, labels):
+            break
         labels = lowered
+    return lowered

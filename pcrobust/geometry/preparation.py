@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._core.checks import MAX_POINTS, Points, as_batch, check_choice, check_int
-from pcrobust.geometry.sampling import resize
-from pcrobust.geometry.surface import NEIGHBORS, Surface, components
+from pcrobust._core.checks import MAX_POINTS, check_choice, check_int
+from pcrobust._core.clouds import Clouds
+from pcrobust.geometry.forms import AnyClouds, read_clouds
+from pcrobust.geometry.graph import components
+from pcrobust.geometry.sampling import resized
+from pcrobust.geometry.surface import Surface, quantile
 from pcrobust.geometry.transforms import to_unit_sphere, transform, with_xyz
 
 Direction = str | Sequence[float]
@@ -44,7 +46,7 @@ def up_rotation(up: Direction, to: Direction = "y") -> Tensor:
     return _to_y_up(up, "up") @ _to_y_up(to, "to").T
 
 
-def prepare(points: Points, *, up: Direction = "y", to: Direction = "y", size: int = 1024) -> Any:
+def prepare(points: AnyClouds, *, up: Direction = "y", to: Direction = "y", size: int = 1024) -> Any:
     """Ready a scan for a model: upright, centred, in the unit sphere, with `size` points, as float32.
 
     Centring happens in float64, so georeferenced scans keep their detail. Outliers far outside the object are dropped,
@@ -55,21 +57,21 @@ def prepare(points: Points, *, up: Direction = "y", to: Direction = "y", size: i
             cameras `"-y"`.
         to: the model's. The usual ModelNet40 clouds use `"y"`.
     """
-    batch, size, turn = as_batch(points), check_int(size, "size", 1, MAX_POINTS), up_rotation(up, to)
-    clouds = []
-    for cloud in batch.points.double():
-        cloud = resize(cloud, min(len(cloud), max(4096, 2 * size)))
-        cloud = resize(cloud[torch.from_numpy(~_far_out(Surface(cloud))).to(cloud.device)], size)
-        cloud = with_xyz(cloud, cloud[:, :3] - cloud[0, :3])  # so that equal points become exactly zero
-        clouds.append(to_unit_sphere(transform(cloud, turn)).float())
-    return batch.restore(torch.stack(clouds))
+    form, size, turn = read_clouds(points), check_int(size, "size", 1, MAX_POINTS), up_rotation(up, to)
+    parts = []
+    for positions, clouds in form.clouds.groups():
+        clouds = resized(clouds.with_points(clouds.points.double()), min(clouds.size, max(4096, 2 * size)))
+        clouds = resized(clouds.select(~_far_out(Surface(clouds))), size)
+        moved = with_xyz(clouds.points, clouds.xyz - clouds.xyz[:, :1])  # so that equal points become exactly zero
+        parts.append((positions, clouds.with_points(to_unit_sphere(transform(moved, turn))).cast(torch.float32)))
+    return form.edited(Clouds.join(parts))
 
 
-def _far_out(surface: Surface) -> np.ndarray:
+def _far_out(surface: Surface) -> Tensor:
     """Beyond the bulk of the cloud, and either alone or in a tiny group. A thin part that reaches out is neither."""
-    if not surface.usable:
-        return np.zeros(len(surface.inverse), bool)
-    radii = np.linalg.norm(surface.xyz - np.median(surface.xyz, 0), axis=1)
-    bulk = np.quantile(radii, 0.9)
-    labels = components(surface.neighbors, NEIGHBORS, surface.distances[:, 1] < max(3 * surface.spacing, 0.15 * bulk))
-    return ((radii > 1.2 * bulk) & (np.bincount(labels)[labels] < 0.03 * len(surface)))[surface.inverse]
+    radii = surface.xyz.norm(dim=2)
+    bulk = quantile(radii, 0.9, surface.valid)
+    labels = components(
+        surface.neighbors, surface.valid & (surface.distances[..., 1] < (3 * surface.spacing).maximum(0.15 * bulk))
+    )
+    return surface.per_point((radii > 1.2 * bulk) & (surface.shares(labels) < 0.03) & surface.usable)

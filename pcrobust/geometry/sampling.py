@@ -1,5 +1,6 @@
 """Farthest-point sampling, and bringing a cloud to an exact size."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,8 @@ def _farthest_in_torch(xyz: Tensor, count: int, lengths: Tensor | None = None) -
 
 def resized(clouds: Clouds, size: int) -> Clouds:
     """With exactly `size` points: an even draw of them, or all of them and then repeats, never zeros."""
-    if clouds.lengths is None and clouds.size == size:
-        return clouds
+    if clouds.sizes == [size] * len(clouds) and clouds.size == size:
+        return clouds if clouds.lengths is None else replace(clouds, lengths=None)
     places, counts = torch.arange(size, device=clouds.points.device), clouds.counts[:, None]
     drawn = shuffled_order(clouds, seed=0).gather(1, places % counts)
     return clouds.take(torch.where(counts > size, drawn.sort().values, torch.where(places < counts, places, drawn)))

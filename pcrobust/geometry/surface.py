@@ -1,43 +1,47 @@
-"""One cloud's neighbours and local planes, computed once and shared by all repairs."""
+"""The neighbours and local planes of a batch, computed once and shared by all repairs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pcrobust._core.checks import to_host
-from pcrobust._core.clouds import Clouds
-from pcrobust._core.threads import parallel_map
-from pcrobust.geometry.neighbors import tree_search
+from pcrobust._core.clouds import Clouds, take
+from pcrobust._core.threads import has_kernels
+from pcrobust.geometry.graph import components
+from pcrobust.geometry.neighbors import nearest
+from pcrobust.geometry.ordering import distinct
+from pcrobust.geometry.planes import Planes, dot, local_planes
 
 Result = TypeVar("Result")
 
 NEIGHBORS = 16
 FEWEST_POINTS = 48  # fewer distinct points say nothing about a surface, so they are left alone
 
-
-class Planes(NamedTuple):
-    """Each is (n,3). `spreads` are the neighbourhood's standard deviations, the one along the normal first."""
-
-    centres: np.ndarray
-    normals: np.ndarray
-    spreads: np.ndarray
+_known: WeakKeyDictionary[Clouds, "Surface"] = WeakKeyDictionary()
 
 
-def _lexical_order(xyz: np.ndarray) -> np.ndarray:
-    """`np.lexsort` by x, y and z, which is several times slower than a plain sort, and so only gets the ties."""
-    order = xyz[:, 0].argsort()
-    same = np.diff(xyz[order, 0]) == 0
-    tied = np.append(same, False) | np.append(False, same)
-    rows = np.sort(order[tied])
-    order[tied] = rows[np.lexsort(xyz[rows].T[::-1])]
-    return order
+def quantile(values: Tensor, share: float, among: Tensor) -> Tensor:
+    """(B,1), of the `values` (B,N) that are `among` the marked ones."""
+    place = (among.sum(1, keepdim=True) - 1).clamp(min=0) * share
+    ordered = values.masked_fill(~among, 1e30).sort().values
+    return ordered.gather(1, place.long()).lerp(
+        ordered.gather(1, place.ceil().long()), (place - place.floor()).to(values)
+    )
 
 
-def once_a_surface(function: Callable[["Surface"], Result]) -> Callable[["Surface"], Result]:
+def neighbor_mean(values: Tensor, neighbors: Tensor) -> Tensor:
+    """Of `values` (B,N,C) over each point's neighbours (B,N,k). On the CPU it never holds k copies."""
+    if not has_kernels(values):
+        return take(values, neighbors).mean(2)
+    rows = neighbors + torch.arange(len(values))[:, None, None] * values.shape[1]
+    return torch.nn.functional.embedding_bag(rows.flatten(0, 1), values.flatten(0, 1), mode="mean").view_as(values)
+
+
+def once(function: Callable[["Surface"], Result]) -> Callable[["Surface"], Result]:
     """For findings that several steps need. Python 3.11's `cached_property` would make all threads take turns."""
 
     @wraps(function)
@@ -50,99 +54,83 @@ def once_a_surface(function: Callable[["Surface"], Result]) -> Callable[["Surfac
 
 
 class Surface:
-    """The n distinct points of a cloud, in canonical order, so that neither order nor repeats can sway a result.
+    """The n distinct points of each cloud, in canonical order, so that neither order nor repeats can sway a result.
 
-    `values[surface.inverse]` carries per-point values back to the cloud, and `cloud[surface.rows]` is `xyz`.
+    `xyz` (B,n,3) is float32, around each cloud's median and in units of its `scale`, so that position and units cannot.
     """
 
-    def __init__(self, cloud: Tensor | np.ndarray) -> None:
-        xyz = (to_host(cloud) if isinstance(cloud, Tensor) else cloud)[:, :3].astype(np.float64)
-        order = _lexical_order(xyz)
-        xyz = xyz.take(order, 0)
-        fresh = np.concatenate([[True], (xyz[1:] != xyz[:-1]).any(1)])
-        self.xyz, self.rows, self.inverse = xyz.compress(fresh, 0), order[fresh], np.empty_like(order)
-        self.inverse[order] = fresh.cumsum() - 1
-        self.usable = len(self.xyz) >= FEWEST_POINTS
+    def __init__(self, clouds: Clouds) -> None:
+        own, self.places = distinct(replace(clouds, points=clouds.xyz.detach(), fields={}, attributes={}))
+        own = own.padded(max(own.size, NEIGHBORS + 1))
+        self.valid, self.counts, xyz = own.valid, own.counts[:, None], own.xyz.double()
+        self.centre = torch.stack([quantile(column, 0.5, self.valid) for column in xyz.unbind(2)], 2)
+        self.scale = quantile((xyz - self.centre).abs().amax(2), 0.5, self.valid).clamp(min=1e-30)[..., None]
+        self.xyz = ((xyz - self.centre) / self.scale).clamp(-1e12, 1e12).float()
+        self.clouds, self.usable = replace(own, points=self.xyz), self.counts >= FEWEST_POINTS
+        self.graph = nearest(self.xyz, NEIGHBORS, lengths=own.lengths)
+        self.neighbors, self.distances = self.graph.indices, self.graph.distances.clamp(1e-12, 1e12)
+        self.spacings = self.distances[..., :8].mean(2)
+        self.spacing = quantile(self.spacings, 0.5, self.valid)
         self.findings: dict[Callable[..., Any], Any] = {}
 
-    def __len__(self) -> int:
-        return len(self.xyz)
+    @classmethod
+    def of(cls, clouds: Clouds) -> "Surface":
+        """Steps that follow each other, and leave the clouds as they are, share one."""
+        return _known.get(clouds) or _known.setdefault(clouds, cls(clouds))
+
+    def per_point(self, values: Tensor) -> Tensor:
+        """From the distinct points to all of the given ones."""
+        return take(values, self.places)
+
+    def mean(self, values: Tensor, among: Tensor | None = None) -> Tensor:
+        """(B,1), over all points or the marked ones."""
+        among = self.valid if among is None else among & self.valid
+        return torch.where(among, values.float(), 0).sum(1, keepdim=True) / among.sum(1, keepdim=True).clamp(min=1)
+
+    def smooth(self, values: Tensor) -> Tensor:
+        return neighbor_mean(values[..., None], self.neighbors)[..., 0]
+
+    def totals(self, labels: Tensor, values: Tensor) -> Tensor:
+        """For each point, the sum of `values` over all points of its label."""
+        return torch.zeros_like(self.spacings).scatter_add(1, labels, values.float() * self.valid).gather(1, labels)
+
+    def shares(self, labels: Tensor) -> Tensor:
+        return self.totals(labels, self.valid).clamp(min=1) / self.counts
+
+    def parts_within(self, step: Tensor) -> Tensor:
+        """Each point's label among the parts that hang together by steps of at most `step` (B,1)."""
+        own = torch.arange(self.xyz.shape[1], device=self.xyz.device)[:, None]
+        return components(torch.where(self.distances < step[..., None], self.neighbors, own), self.valid)
 
     @property
-    @once_a_surface
-    def _search(self) -> tuple[np.ndarray, np.ndarray]:
-        return tree_search(self.xyz[None], min(NEIGHBORS, len(self) - 1))
+    @once
+    def parts(self) -> Tensor:
+        """Each point's label in the graph of its nearest few neighbours, however far away they are."""
+        return components(self.neighbors[..., :8], self.valid)
 
     @property
-    def distances(self) -> np.ndarray:
-        return self._search[0][0]
-
-    @property
-    def neighbors(self) -> np.ndarray:
-        return self._search[1][0]
-
-    @property
-    @once_a_surface
-    def spacings(self) -> np.ndarray:
-        """Each point's mean distance to its 8 nearest."""
-        return self.distances[:, :8].mean(1)
-
-    @property
-    @once_a_surface
-    def spacing(self) -> float:
-        return float(np.median(self.spacings))
-
-    def planes_of(self, k: int) -> Planes:
-        from pcrobust.geometry._surface_kernels import fit_planes
-
-        return Planes(*fit_planes(self.xyz, self.neighbors, k))
-
-    @property
-    @once_a_surface
+    @once
     def planes(self) -> Planes:
-        return self.planes_of(NEIGHBORS)
+        return local_planes(self.xyz, self.neighbors)
 
     @property
-    @once_a_surface
+    @once
     def small_planes(self) -> Planes:
-        return self.planes_of(6)
+        return local_planes(self.xyz, self.neighbors[..., :6])
+
+    def heights(self, planes: Planes) -> tuple[Tensor, Tensor]:
+        """Each point's signed height (B,n,k) over its neighbours' planes, and their normals (B,n,k,3)."""
+        normals = take(planes.normals, self.neighbors)
+        return dot(normals, self.xyz[:, :, None]) - take(dot(planes.centres, planes.normals), self.neighbors), normals
 
     @property
-    @once_a_surface
-    def thickness(self) -> np.ndarray:
-        """0 on a plane or a line, and near 1 inside a blob."""
-        return self.planes.spreads[:, 0] / self.planes.spreads[:, 2]
+    @once
+    def small_heights(self) -> tuple[Tensor, Tensor]:
+        heights, normals = self.heights(self.small_planes)
+        return heights.abs(), dot(normals, self.small_planes.normals[:, :, None]).abs()
 
     @property
-    @once_a_surface
-    def gaps(self) -> np.ndarray:
+    @once
+    def gaps(self) -> Tensor:
         """How far each point is from the best small plane near it, in spacings."""
-        from pcrobust.geometry._surface_kernels import plane_gaps
-
-        return plane_gaps(self.xyz, self.neighbors, *self.small_planes) / self.spacing
-
-    def smooth(self, values: np.ndarray) -> np.ndarray:
-        return values[self.neighbors].mean(1)
-
-
-def map_surfaces(function: Callable[[Surface], Result], clouds: Clouds) -> list[Result]:
-    arrays = [cloud[:size] for cloud, size in zip(to_host(clouds.xyz), clouds.sizes)]
-    return parallel_map(lambda cloud: function(Surface(cloud)), arrays, sum(clouds.sizes))
-
-
-def padded_like(values: list[np.ndarray], clouds: Clouds) -> Tensor:
-    """Each cloud's per-point `values` as one batch."""
-    rows = [own[np.arange(clouds.size) % len(own)] for own in values]
-    return torch.from_numpy(np.stack(rows)).to(clouds.points.device)
-
-
-def select(function: Callable[[Surface], np.ndarray], clouds: Clouds) -> Tensor:
-    """Turn a function that marks a surface's unwanted points into keep masks (B,N)."""
-    return padded_like(map_surfaces(lambda surface: ~function(surface)[surface.inverse], clouds), clouds)
-
-
-def components(neighbors: np.ndarray, k: int, among: np.ndarray | None = None) -> np.ndarray:
-    """Each point's connected component (n,), over its first `k` neighbours. Points not `among` are alone."""
-    from pcrobust.geometry._graph_kernels import label_components
-
-    return label_components(neighbors, k, np.ones(len(neighbors), bool) if among is None else among)
+        return (self.small_heights[0] + take(self.small_planes.spreads[..., 0], self.neighbors)).amin(2) / self.spacing

@@ -34,6 +34,12 @@ def are_normals(triples: Tensor) -> Tensor:
     return (((lengths - 1).abs() < 0.02).sum(-1) > 0.9 * (lengths > 0).sum(-1)) & (triples < 0).flatten(-2).any(-1)
 
 
+def _inverse_transposed(matrices: Tensor) -> Tensor:
+    """Up to a positive factor."""
+    cofactors = torch.linalg.cross(matrices.roll(-1, -2), matrices.roll(-2, -2))
+    return cofactors * (cofactors * matrices).sum((-2, -1), keepdim=True).sign()
+
+
 def transform(points: Tensor, matrices: Tensor) -> Tensor:
     """Multiply row vectors (...,N,C) by `matrices` (...,3,3). Normals follow their surface."""
     xyz = product(points[..., :3], matrices).to(points.dtype)
@@ -42,8 +48,8 @@ def transform(points: Tensor, matrices: Tensor) -> Tensor:
         triple = widen(rest[..., start : start + 3])
         found = are_normals(triple) & (start >= free_from)
         free_from = torch.where(found, start + 3, free_from)
-        if found.any():
-            turned = torch.nn.functional.normalize(product(triple, torch.linalg.pinv(matrices).mT), dim=-1)
+        if torch.compiler.is_compiling() or found.any():
+            turned = torch.nn.functional.normalize(product(triple, _inverse_transposed(matrices)), dim=-1)
             turned = torch.where(found[..., None, None], turned, triple).to(rest.dtype)
             rest = torch.cat([rest[..., :start], turned, rest[..., start + 3 :]], -1)
     return torch.cat([xyz, rest], -1) if rest.shape[-1] else xyz

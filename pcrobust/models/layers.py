@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from pcrobust._core.checks import check_finite, to_host
 from pcrobust._core.clouds import take
+from pcrobust._core.threads import has_kernels
 from pcrobust.geometry.neighbors import nearest
 from pcrobust.geometry.sampling import farthest, resize
 
@@ -34,7 +35,7 @@ def head(features: int, hidden: int, num_classes: int) -> nn.Sequential:
 
 def max_pool(features: Tensor) -> Tensor:
     """The maximum over the rows of (...,M,channels). On the CPU, `amax` is several times slower to differentiate."""
-    if not features.is_cpu:
+    if not has_kernels(features):
         return features.amax(-2)
     maps = features.flatten(0, -3)[:, :, None].permute(0, 3, 1, 2)
     return nn.functional.adaptive_max_pool2d(maps, 1).view(*features.shape[:-2], features.shape[-1])
@@ -64,7 +65,7 @@ def feature_neighbors(features: Tensor, k: int) -> Tensor:
     with torch.autocast(features.device.type, enabled=False):
         for part in features.detach().float().split(clouds):
             ranking = torch.baddbmm(part.square().sum(-1)[:, None], part, part.mT, alpha=-2)
-            if ranking.is_cpu:
+            if has_kernels(ranking):
                 from pcrobust.models._kernels import lowest
 
                 found.append(torch.from_numpy(lowest(ranking.flatten(0, 1).numpy(), k)).view(len(part), -1, k))
@@ -90,7 +91,7 @@ class _NeighborMax(torch.autograd.Function):
 
 def neighbor_max(features: Tensor, neighbors: Tensor) -> Tensor:
     """The maximum (B,N,C) over each point's neighbours (B,N,k)."""
-    return _NeighborMax.apply(features, neighbors) if features.is_cpu else max_pool(take(features, neighbors))
+    return _NeighborMax.apply(features, neighbors) if has_kernels(features) else max_pool(take(features, neighbors))
 
 
 class EdgeConv(nn.Module):

@@ -1,31 +1,34 @@
 """`restore`: one network that removes what is foreign, denoises, and completes what a sensor did not see."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from pcrobust._core.clouds import Clouds, in_order
+from pcrobust._core.threads import has_kernels
 from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.neighbors import nearest
-from pcrobust.geometry.ordering import distinct, shuffled_order
-from pcrobust.geometry.sampling import resized
+from pcrobust.geometry.ordering import distinct
 from pcrobust.geometry.surface import FEWEST_POINTS
 from pcrobust.geometry.transforms import with_xyz
-from pcrobust.repairs.restorer_network import SIZE, Network, standard_frame
+from pcrobust.repairs.restorer_network import NEIGHBORS, SIZE, Network, standard_frame
 
 WEIGHTS = Path(__file__).with_name("restorer.safetensors")  # written by benchmarks/train_restorer.py
 FOREIGN = -0.5  # the log-odds from which a point goes: a model minds one stray more than one lost point
-_MOST_EXAMINED, _POINTS_A_CPU_CALL, _POINTS_A_DEVICE_CALL = 1280, 4096, 2**17
+_MOST_EXAMINED = 1280  # points of a cloud, as in training
+_CLOUDS_A_CPU_CALL, _CLOUDS_A_DEVICE_CALL = 4, 256
 
 
 class Restoration(NamedTuple):
     clouds: Clouds
     missing: Tensor  # (B,): the share of each object's surface that was not there
-    foreign: Tensor  # (B,): the share of its points that did not belong
+    foreign: Tensor  # (B,n): the rows of the points that did not belong, among -1
 
 
 class Restorer(Network):
@@ -38,12 +41,13 @@ class Restorer(Network):
     """
 
     def __init__(self, pretrained: bool = True) -> None:
-        from safetensors.torch import load_file
+        from safetensors.numpy import load_file
 
         with torch.device("meta" if pretrained else "cpu"):  # which draws no random numbers
             super().__init__()
         if pretrained:
-            self.load_state_dict({name: value.float() for name, value in load_file(WEIGHTS).items()}, assign=True)
+            weights = {name: torch.from_numpy(values).float() for name, values in load_file(WEIGHTS).items()}
+            self.load_state_dict(weights, assign=True)
 
     def forward(self, points: AnyClouds) -> Any:
         form = read_clouds(points)
@@ -51,61 +55,59 @@ class Restorer(Network):
 
     def restoration(self, clouds: Clouds) -> Restoration:
         parts = [(positions, self._restored(drawn)) for positions, drawn in _draws(clouds)]
-        shares = (in_order([(positions, part[place]) for positions, part in parts]) for place in (1, 2))
-        return Restoration(Clouds.join([(positions, part.clouds) for positions, part in parts]), *shares)
+        missing = in_order([(positions, part.missing) for positions, part in parts])
+        foreign = in_order([(positions, part.foreign) for positions, part in parts])
+        return Restoration(Clouds.join([(positions, part.clouds) for positions, part in parts]), missing, foreign)
 
     def damage_odds(self, clouds: Clouds) -> Tensor:
         """The log-odds (B,) that each cloud is damaged, from the first layers alone."""
         parts = []
         for positions, drawn in _draws(clouds):
-            odds = torch.full((len(drawn),), -torch.inf, device=drawn.points.device)
-            with torch.no_grad(), torch.autocast(odds.device.type, enabled=False):
-                parts.append(
-                    (positions, odds if drawn.size < FEWEST_POINTS else self.glance(self._standard(drawn)[0])[1])
-                )
+            with torch.no_grad(), torch.autocast(drawn.points.device.type, enabled=False):
+                odds = self.glance(self._standard(drawn)[0])[1]
+            parts.append((positions, odds.masked_fill(drawn.counts < FEWEST_POINTS, -1e4)))
         return in_order(parts)
 
-    def _standard(self, drawn: Clouds) -> tuple[Tensor, Tensor, Tensor]:
-        centre, scale = standard_frame(drawn.xyz.double())
-        return ((drawn.xyz - centre) / scale).to(self.queries.dtype), centre, scale
+    def _standard(self, drawn: Clouds) -> tuple[Clouds, Tensor, Tensor]:
+        centre, scale = standard_frame(drawn)
+        return replace(drawn, points=((drawn.xyz - centre) / scale).to(self.queries.dtype), fields={}), centre, scale
 
     def _restored(self, drawn: Clouds) -> Restoration:
-        if drawn.size < FEWEST_POINTS:
-            return Restoration(resized(drawn, SIZE), *torch.zeros(2, len(drawn), device=drawn.points.device))
-        xyz, centre, scale = self._standard(drawn)
-        with torch.autocast(xyz.device.type, enabled=False):
-            findings = self.examine(xyz, self.glance(xyz)[0])
-            keep, missing = findings.foreign < FOREIGN, findings.missing.detach().clamp(0, 0.9)
-            moved, places = self.assemble(xyz, findings, keep, missing)
+        standard, centre, scale = self._standard(drawn)
+        with torch.autocast(drawn.points.device.type, enabled=False):
+            findings = self.examine(standard, self.glance(standard)[0])
+            keep, missing = (findings.foreign < FOREIGN) & drawn.valid, findings.missing.detach().clamp(0, 0.9)
+            moved, places = self.assemble(standard.points, findings, keep, missing)
         # A new point takes its other channels from the nearest one that belongs.
-        is_new, kept = places >= drawn.size, replace(drawn, points=xyz).renumbered().select(keep)
+        is_new, kept = places >= drawn.size, standard.renumbered().select(keep)
         closest = kept.rows.gather(1, nearest(kept.xyz, 1, moved, lengths=kept.lengths).indices[..., 0])
-        restored = drawn.take(torch.where(is_new, closest, places))
-        rows = restored.rows.masked_fill(is_new, -1)
-        restored = replace(restored, points=with_xyz(restored.points, moved * scale + centre), rows=rows)
-        order = rows.masked_fill(rows < 0, torch.iinfo(rows.dtype).max).argsort(dim=1, stable=True)
-        return Restoration(restored.take(order), missing.float(), (~keep).float().mean(1))
+        restored, repeated = drawn.take(torch.where(is_new, closest, places)), drawn.padded(SIZE)
+        is_usable = drawn.counts[:, None] >= FEWEST_POINTS
+        points = torch.where(is_usable[..., None], with_xyz(restored.points, moved * scale + centre), repeated.points)
+        rows = torch.where(is_usable, restored.rows, repeated.rows).masked_fill(
+            torch.where(is_usable, is_new, ~repeated.valid), -1
+        )
+        order = torch.where(rows < 0, 2**40 + torch.arange(SIZE, device=rows.device), rows).argsort(1)
+        restored = replace(restored, points=points, rows=rows).take(order)
+        return Restoration(restored, missing.float(), drawn.rows.masked_fill(keep | ~drawn.valid, -1))
 
 
-def _draws(clouds: Clouds) -> list[tuple[list[int], Clouds]]:
-    """Batches of shuffled, distinct points. Each cloud gives up a few, so that similar sizes share a batch."""
+def _draws(clouds: Clouds) -> Iterator[tuple[range, Clouds]]:
+    """Batches of each cloud's distinct points, or of a draw of them, in an order that is shuffled but fixed."""
     unique = distinct(clouds)[0]
-    shuffled = clouds.take(unique.rows.gather(1, shuffled_order(unique, seed=0)), unique.lengths)
-    counts = [min(size, _MOST_EXAMINED) for size in shuffled.sizes]
-    counts = [count - count % 2 ** max(count.bit_length() - 4, 0) for count in counts]
-    batches = []
-    for positions, group in shuffled.groups(counts):
-        count = counts[positions[0]]
-        group = replace(group, points=group.points[:, :count], rows=group.rows[:, :count], lengths=None)
-        step = max(1, (_POINTS_A_CPU_CALL if group.points.is_cpu else _POINTS_A_DEVICE_CALL) // SIZE)
-        for start in range(0, len(group), step):
-            batches.append((positions[start : start + step], group.subset(range(len(group))[start : start + step])))
-    return batches
+    lots = torch.arange(unique.size, device=unique.points.device) * 2654435761 % 2**32  # Knuth's hash
+    order = torch.where(unique.valid, lots, 2**32).argsort(1)[:, :_MOST_EXAMINED]
+    lengths = None if unique.lengths is None else unique.lengths.clamp(max=_MOST_EXAMINED)
+    drawn = clouds.take(unique.rows.gather(1, order), lengths)
+    step = _CLOUDS_A_CPU_CALL if has_kernels(drawn.points) else _CLOUDS_A_DEVICE_CALL
+    for start in range(0, len(drawn), step):
+        some = drawn.subset(positions := range(len(drawn))[start : start + step])
+        yield positions, some.padded(max(some.size, NEIGHBORS + 1))
 
 
 @functools.cache
 def shipped(device: torch.device) -> Restorer:
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), _disable_current_modes():  # real weights, even if an export asks first
         return Restorer().to(device).requires_grad_(False).eval()
 
 

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pcrobust._core.clouds import take
+from pcrobust._core.clouds import Clouds, marked_first, take
 from pcrobust.geometry.neighbors import nearest
+from pcrobust.geometry.surface import quantile
 from pcrobust.geometry.transforms import product
 from pcrobust.models.layers import max_pool, neighbor_max
 
@@ -17,10 +18,10 @@ _QUERIES, _ANCHORS = 64, 128
 _POINT_WIDTH, _TOKEN_WIDTH, _HEAD_WIDTH = 96, 192, 32
 
 
-def standard_frame(xyz: Tensor) -> tuple[Tensor, Tensor]:
+def standard_frame(clouds: Clouds) -> tuple[Tensor, Tensor]:
     """The centre and the scale, both (B,1,·), of the frame that the network works in."""
-    centre = xyz.mean(1, keepdim=True)
-    return centre, (xyz - centre).square().sum(-1, keepdim=True).mean(1, keepdim=True).sqrt() / 0.55
+    centre = clouds.mean(xyz := clouds.xyz.double())[:, None]
+    return centre, clouds.mean((xyz - centre).square().sum(-1, keepdim=True)).sqrt().clamp(min=1e-30)[:, None] / 0.55
 
 
 def _mlp(before: int, hidden: int, after: int) -> nn.Sequential:
@@ -45,11 +46,12 @@ class _LocalShape(nn.Module):
             nn.Linear(155 + flags, 2 * _POINT_WIDTH), nn.GELU(), nn.Linear(2 * _POINT_WIDTH, _POINT_WIDTH)
         )
 
-    def forward(self, xyz: Tensor, *flags: Tensor) -> Graph:
-        neighbors = nearest(xyz, NEIGHBORS).indices
+    def forward(self, clouds: Clouds, *flags: Tensor) -> Graph:
+        xyz = clouds.points
+        neighbors = nearest(xyz, NEIGHBORS, lengths=clouds.lengths).indices
         offsets = take(xyz, neighbors) - xyz[:, :, None]
         distances = (offsets.square().sum(-1) + 1e-10).sqrt()
-        spacing = distances[..., :8].detach().mean(-1).median(1).values[:, None, None] + 1e-4
+        spacing = quantile(distances[..., :8].detach().mean(-1), 0.5, clouds.valid)[..., None] + 1e-4
         distances = distances / spacing
         offsets = offsets / (spacing * (1 + distances / 4))[..., None]
         mean = offsets.mean(2)
@@ -85,10 +87,12 @@ class _Attention(nn.Module):
         self.kv = nn.Sequential(nn.LayerNorm(source), nn.Linear(source, 2 * width))
         self.out, self.mlp = nn.Linear(width, width), _mlp(width, ratio * width, width)
 
-    def forward(self, tokens: Tensor, source: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, source: Tensor, valid: Tensor | None = None) -> Tensor:
         parts = self.q(tokens), *self.kv(source).chunk(2, -1)
-        heads = [part.unflatten(-1, (-1, _HEAD_WIDTH)).transpose(1, 2) for part in parts]
-        tokens = tokens + self.out(functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+        queries, keys, values = [part.unflatten(-1, (-1, _HEAD_WIDTH)).transpose(1, 2) for part in parts]
+        mask = None if valid is None else valid[:, None, None]
+        heard = functional.scaled_dot_product_attention(queries, keys, values, mask)
+        tokens = tokens + self.out(heard.transpose(1, 2).flatten(2))
         return tokens + self.mlp(tokens)
 
 
@@ -105,27 +109,30 @@ class Network(nn.Module):
         points, tokens = _POINT_WIDTH, _TOKEN_WIDTH
         self.local, self.graphs = _LocalShape(), nn.ModuleList(_GraphBlock() for _ in range(3))
         self.health = _mlp(3 * points, points, 1)
-        self.lift, self.queries = (
-            _mlp(points + 3, tokens, tokens),
-            nn.Parameter(torch.randn(1, _QUERIES + 1, tokens) / 2),
-        )
+        self.lift = _mlp(points + 3, tokens, tokens)
+        self.queries = nn.Parameter(torch.randn(1, _QUERIES + 1, tokens) / 2)
         self.read, self.write = _Attention(tokens, points, 2), _Attention(points, tokens, 2)
         self.think = nn.ModuleList(_Attention(tokens, tokens, 3) for _ in range(5))
         self.stray, self.whole = _mlp(points, points, 1), _mlp(tokens, tokens, 1)
         self.spawn, self.inherit = _mlp(tokens, 2 * tokens, 3 + 3 * SIZE // _QUERIES), _mlp(tokens, tokens, points)
         self.local2, self.graphs2 = _LocalShape(1), nn.Sequential(*(_GraphBlock() for _ in range(3)))
         self.carry, self.shift = nn.Linear(points, points), _mlp(points, points, 3)
+        for weight in (*self.whole[-1].parameters(), *self.shift[-1].parameters()):
+            nn.init.zeros_(weight)
 
-    def glance(self, xyz: Tensor) -> tuple[Graph, Tensor]:
+    def glance(self, clouds: Clouds) -> tuple[Graph, Tensor]:
         """The cheap first layers, and the log-odds (B,) that a cloud is damaged."""
-        graph = self.graphs[1](self.graphs[0](self.local(xyz)))
+        graph = self.graphs[1](self.graphs[0](self.local(clouds)))
         features = functional.layer_norm(graph.features, graph.features.shape[-1:])
-        summary = torch.cat([3 * features.mean(1), max_pool(features), 3 * features.std(1)], -1)
+        mean, peak = clouds.mean(features), max_pool(features.masked_fill(~clouds.valid[..., None], -1e4))
+        summary = torch.cat([3 * mean, peak, 3 * (clouds.mean((features - mean[:, None]).square()) + 1e-8).sqrt()], -1)
         return graph, self.health(summary)[:, 0].float()
 
-    def examine(self, xyz: Tensor, graph: Graph) -> Findings:
-        anchors = self.lift(torch.cat([graph.features, 4 * xyz], -1)[:, :_ANCHORS])
-        tokens = self.read(torch.cat([self.queries.expand(len(xyz), -1, -1), anchors], 1), graph.features)
+    def examine(self, clouds: Clouds, graph: Graph) -> Findings:
+        firsts = torch.arange(_ANCHORS, device=clouds.points.device) % clouds.counts[:, None]
+        anchors = self.lift(take(torch.cat([graph.features, 4 * clouds.points], -1), firsts))
+        tokens = torch.cat([self.queries.expand(len(clouds), -1, -1), anchors], 1)
+        tokens = self.read(tokens, graph.features, None if clouds.lengths is None else clouds.valid)
         for block in self.think:
             tokens = block(tokens, tokens)
         features = self.graphs[2](graph._replace(features=self.write(graph.features, tokens))).features
@@ -147,9 +154,8 @@ class Network(nn.Module):
         """
         keep = keep & (keep.cumsum(1) <= (1 - missing[:, None]) * SIZE)
         chosen = torch.cat([keep, torch.ones_like(findings.new[..., 0], dtype=torch.bool)], 1)
-        places = torch.arange(chosen.shape[1], device=xyz.device)
-        rows = torch.where(chosen, places, len(places)).topk(SIZE, largest=False).indices
+        rows = marked_first(chosen)[:, :SIZE]
         points = take(torch.cat([xyz, findings.new], 1), rows)
-        graph = self.local2(points, (rows >= xyz.shape[1])[..., None])
+        graph = self.local2(Clouds.of(points), (rows >= xyz.shape[1])[..., None])
         graph = self.graphs2(graph._replace(features=graph.features + self.carry(take(findings.features, rows))))
         return points + 0.05 * self.shift(graph.features).float(), rows

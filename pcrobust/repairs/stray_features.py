@@ -1,62 +1,53 @@
-"""What the geometry around a point says about whether it belongs. No clue depends on position, rotation or units."""
+"""What the geometry around a point says about whether it belongs. None of it depends on position, rotation or units."""
 
-import numpy as np
+import torch
+from torch import Tensor
 
-from pcrobust.geometry.surface import NEIGHBORS, Surface, components, once_a_surface
+from pcrobust._core.clouds import take
+from pcrobust.geometry.planes import dot
+from pcrobust.geometry.surface import NEIGHBORS, Surface, quantile
 
-_LINKS = 8
+FEATURES = 24
 
 
-def find_clues(surface: Surface) -> np.ndarray:
-    """(n,24), each of a size near 1."""
-    from pcrobust.repairs._stray_kernels import agreement
+def _length(vectors: Tensor) -> Tensor:
+    return dot(vectors, vectors).sqrt()
 
+
+def stray_features(surface: Surface) -> Tensor:
+    """(B,n,24), each of a size near 1."""
     xyz, distances, wide, small = surface.xyz, surface.distances, surface.planes, surface.small_planes
-    reach, near = distances[:, -1], distances[:, 5]
-    height, parallel, mutual, listed = agreement(xyz, surface.neighbors, small.centres, small.normals)
-    offset, radii = xyz - wide.centres, np.linalg.norm(xyz - xyz.mean(0), axis=1)
-    radius = np.median(radii)
-    clues = [
+    reach, near, (heights, cosines) = distances[..., -1], distances[..., 5], surface.small_heights
+    mutual = (distances <= take(reach, surface.neighbors)).float().mean(2)
+    lists = surface.valid[..., None].expand_as(distances).flatten(1).float()
+    listed = torch.zeros_like(reach).scatter_add(1, surface.neighbors.flatten(1), lists) / NEIGHBORS
+    offset, radii = xyz - wide.centres, _length(xyz - surface.clouds.mean(xyz)[:, None])
+    radius = quantile(radii, 0.5, surface.valid)
+    features = [
         # Isolation.
-        *np.log(distances.T[[0, 1, 3, 7, 15]] / surface.spacing + 0.05),
+        *((distances[..., rank] / surface.spacing + 0.05).log() for rank in (0, 1, 3, 7, 15)),
         4 * mutual - 3,
-        3 * np.minimum(listed, 2) - 3,
-        4 * np.linalg.norm(offset, axis=1) / reach - 1,
-        4 * np.linalg.norm(xyz - small.centres, axis=1) / near - 1,
+        3 * listed.clamp(max=2) - 3,
+        4 * _length(offset) / reach - 1,
+        4 * _length(xyz - small.centres) / near - 1,
         # Distance from a surface.
-        np.log(surface.gaps + 0.005) + 3,
-        np.log(height / reach + 0.01) + 2,
-        np.log(np.abs((offset * wide.normals).sum(1)) / reach + 0.01) + 3,
+        (surface.gaps + 0.005).log() + 3,
+        (heights.mean(2) / reach + 0.01).log() + 2,
+        (dot(offset, wide.normals).abs() / reach + 0.01).log() + 3,
         # Whether the neighbours form a surface, a line or a blob.
-        np.log(surface.thickness + 0.02) + 1.5,
-        np.log(small.spreads[:, 0] / small.spreads[:, 2] + 0.02) + 2,
-        4 * wide.spreads[:, 1] / wide.spreads[:, 2] - 3,
-        4 * small.spreads[:, 1] / small.spreads[:, 2] - 2,
-        4 * parallel - 3,
-        2 * np.abs((wide.normals * small.normals).sum(1)) - 1,
+        (wide.thickness + 0.02).log() + 1.5,
+        (small.thickness + 0.02).log() + 2,
+        4 * wide.spreads[..., 1] / wide.spreads[..., 2] - 3,
+        4 * small.spreads[..., 1] / small.spreads[..., 2] - 2,
+        4 * cosines.mean(2) - 3,
+        2 * dot(wide.normals, small.normals).abs() - 1,
         # Whether it hangs together with the rest.
-        np.log(_shares(find_components(surface))),
-        np.log(part_shares(surface, surface.spacing)) / 2,
-        np.log(radii / radius + 0.2) * 2,
-        np.log(radii / np.quantile(radii, 0.9) + 0.2) * 2,
+        surface.shares(surface.parts).log(),
+        surface.shares(surface.parts_within(1.2 * surface.spacing)).log() / 2,
+        (radii / radius + 0.2).log() * 2,
+        (radii / quantile(radii, 0.9, surface.valid) + 0.2).log() * 2,
         # How finely the object is sampled.
-        np.full(len(xyz), np.clip(np.log(surface.spacing / radius) + 2, -1.5, 1.5)),
-        np.full(len(xyz), np.clip(np.log(len(xyz) / 1024), -2, 1.5)),
+        ((surface.spacing / radius).log() + 2).clamp(-1.5, 1.5).expand_as(reach),
+        (surface.counts / 1024).log().clamp(-2, 1.5).expand_as(reach),
     ]
-    return np.stack(clues, 1, dtype=np.float32).clip(-5, 5)
-
-
-@once_a_surface
-def find_components(surface: Surface) -> np.ndarray:
-    """Each point's label in the graph of its nearest few neighbours, however far away they are."""
-    return components(surface.neighbors, _LINKS)
-
-
-def part_shares(surface: Surface, spacing: float) -> np.ndarray:
-    """For each point, the share of the cloud that it reaches in steps of about `spacing`."""
-    steps = np.where(surface.distances < 1.2 * spacing, surface.neighbors, np.arange(len(surface))[:, None])
-    return _shares(components(steps, NEIGHBORS))
-
-
-def _shares(labels: np.ndarray) -> np.ndarray:
-    return np.bincount(labels)[labels] / len(labels)
+    return torch.stack(features, 1).nan_to_num(0).clamp(-5, 5).mT

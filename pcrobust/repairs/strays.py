@@ -4,12 +4,13 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor
 
 from pcrobust._core.checks import check_real
 from pcrobust.geometry.forms import AnyClouds, read_clouds
-from pcrobust.geometry.surface import Surface, once_a_surface, select
-from pcrobust.repairs.stray_features import find_clues, find_components, part_shares
+from pcrobust.geometry.surface import Surface, neighbor_mean, once, quantile
+from pcrobust.repairs.stray_features import stray_features
 
 WEIGHTS = Path(__file__).with_name("stray_scorer.safetensors")  # written by benchmarks/fit_strays.py
 EVEN_ODDS = 8.0  # the score of a point that is as likely a stray as not
@@ -18,71 +19,88 @@ LARGEST_CLUSTER = 0.14  # of the cloud; a larger part belongs to the object
 _CONCEIVABLE, _POSSIBLE, _DOUBTFUL, _CERTAIN = 3.0, 6.5, 7.3, 10.0
 _REMOTE = 8  # times its neighbours' own spacing
 _LARGEST_CRUMB = 0.03
+_NEAREST = 4
+_BLOB = 0.5  # the thickness from which points are no surface
 
 
 @functools.cache
-def _weights() -> dict[str, np.ndarray]:
+def _weights() -> dict[str, Any]:
     from safetensors.numpy import load_file
 
     return load_file(WEIGHTS)
 
 
-@once_a_surface
-def stray_scores(surface: Surface) -> np.ndarray:
-    """Log-odds, plus `EVEN_ODDS`, that each point was added.
+def stray_odds(weights: dict[str, Tensor], features: Tensor, neighbors: Tensor, valid: Tensor) -> Tensor:
+    """A small network turns each point's features into a state, and lets it hear its neighbours and the whole cloud."""
+    states, shares = (features @ weights["first"] + weights["first_bias"]).relu(), valid / valid.sum(1, keepdim=True)
+    for local, whole, bias in zip(weights["local"], weights["whole"], weights["local_bias"]):
+        heard = [neighbor_mean(states, some) for some in (neighbors[..., :_NEAREST], neighbors[..., _NEAREST:])]
+        states = states + (torch.cat([states, *heard], 2) @ local + (shares[:, None] @ states @ whole + bias)).relu()
+    return states @ weights["last"] + weights["last_bias"]
 
-    A small network turns each point's clues into a state, and then lets it hear its neighbours and the whole cloud.
-    """
-    from pcrobust.repairs._stray_kernels import exchange, rectified
 
-    weights = _weights()
-    states = rectified(find_clues(surface), weights["first"], weights["first_bias"])
-    for layer in zip(weights["local"], weights["whole"], weights["local_bias"]):
-        states = exchange(states, surface.neighbors, *layer)
-    scores = np.einsum("ij,j->i", states, weights["last"]) + weights["last_bias"] + EVEN_ODDS
+@once
+def stray_scores(surface: Surface) -> Tensor:
+    """Log-odds (B,n), plus `EVEN_ODDS`, that each point was added."""
+    weights = {name: torch.from_numpy(values).to(surface.xyz.device) for name, values in _weights().items()}
+    with torch.autocast(surface.xyz.device.type, enabled=False):
+        scores = stray_odds(weights, stray_features(surface), surface.neighbors, surface.valid) + EVEN_ODDS
     # The network's scores level off, whereas a point that is ever further from its neighbours is ever more certain.
-    return scores + 5 * np.log(np.maximum(surface.spacings / surface.smooth(surface.spacings) / _REMOTE, 1))
+    scores = scores + 5 * (surface.spacings / surface.smooth(surface.spacings) / _REMOTE).clamp(min=1).log()
+    return scores.masked_fill(~(surface.valid & surface.usable), 0)
 
 
-def contamination(scores: np.ndarray) -> float:
-    """The mean score of the worst points, or the very worst's if it stands far out alone."""
-    worst = np.sort(scores)[-max(3, len(scores) // 150) :]
-    return float(max(worst.mean(), worst[-1] - 3))
+def contamination(surface: Surface) -> Tensor:
+    """(B,1): the mean score of the worst points, or the very worst's if it stands far out alone."""
+    scores, count = stray_scores(surface), (surface.counts // 150).clamp(min=3)
+    worst = scores.topk(max(3, scores.shape[1] // 150)).values
+    return (worst.cumsum(1).gather(1, count - 1) / count).maximum(worst[:, :1] - 3)
 
 
-def find_strays(surface: Surface, evidence: float = CONTAMINATION, doubtful: bool = True) -> np.ndarray:
+def find_strays(surface: Surface, evidence: float = CONTAMINATION, doubtful: bool = True) -> Tensor:
     """Nothing, unless some points are beyond doubt. Then the doubtful ones go too, but never half of the cloud."""
-    if not surface.usable or contamination(scores := stray_scores(surface)) <= evidence:
-        return np.zeros(len(surface), bool)
-    if not doubtful:
-        return (scores > _CERTAIN) & (surface.spacings > 2 * surface.spacing)  # whatever is dense may be a real part
-    # An attacker can make small groups look like foliage. Among strays, a loose one gets no benefit of the doubt.
-    median = np.median(scores)
-    spacing = float(np.median(surface.spacings[scores <= max(_DOUBTFUL, median)]))
-    loose = part_shares(surface, spacing) <= _LARGEST_CRUMB
-    return scores > np.maximum(np.where(loose, _CONCEIVABLE, _DOUBTFUL), median)
+    scores, is_contaminated = stray_scores(surface), (contamination(surface) > evidence) & surface.usable
+    if not torch.compiler.is_compiling() and not is_contaminated.any():
+        return torch.zeros_like(surface.valid)
+    if doubtful:  # An attacker can make small groups look like foliage, so a loose one gets no benefit of the doubt.
+        median = quantile(scores, 0.5, surface.valid)
+        spacing = quantile(surface.spacings, 0.5, surface.valid & (scores <= median.clamp(min=_DOUBTFUL)))
+        is_loose = surface.shares(surface.parts_within(1.2 * spacing)) <= _LARGEST_CRUMB
+        strays = scores > torch.where(is_loose, _CONCEIVABLE, _DOUBTFUL).maximum(median)
+    else:  # whatever is dense may be a real part
+        strays = (scores > _CERTAIN) & (surface.spacings > 2 * surface.spacing)
+    return strays & is_contaminated & ~_leaves_a_speck(surface, strays)
 
 
-def may_be_strays(surface: Surface, points: np.ndarray) -> bool:
-    return bool(stray_scores(surface)[points].mean() > _POSSIBLE)
+def _leaves_a_speck(surface: Surface, strays: Tensor) -> Tensor:
+    """Noisy padding is a small, dense blob, beside which the whole object looks like strays."""
+    is_small = 3 * surface.mean(surface.xyz.abs().amax(2), ~strays) < surface.mean(surface.xyz.abs().amax(2), strays)
+    return (
+        is_small & (surface.mean(strays) > LARGEST_CLUSTER) & (surface.mean(surface.planes.thickness, ~strays) > _BLOB)
+    )
 
 
-@once_a_surface
-def find_detached(surface: Surface) -> tuple[np.ndarray, np.ndarray]:
+def may_be_strays(surface: Surface, points: Tensor) -> Tensor:
+    return surface.mean(stray_scores(surface), points) > _POSSIBLE
+
+
+@once
+def find_detached(surface: Surface) -> tuple[Tensor, Tensor]:
     """The points of small detached components: those sampled unlike the object, and those that could be its parts."""
-    foreign, alike = np.zeros((2, len(surface)), bool)
-    if not surface.usable:
-        return foreign, alike
-    labels = np.unique(find_components(surface), return_inverse=True)[1]
-    sizes = np.bincount(labels)
-    small = (sizes <= LARGEST_CLUSTER * len(surface))[labels]
-    if not 0 < small.mean() <= 2 * LARGEST_CLUSTER:  # an object of many small parts has no main body
-        return foreign, alike
+    labels, sizes = surface.parts, surface.totals(surface.parts, surface.valid).clamp(min=1)
+    is_small = (sizes <= LARGEST_CLUSTER * surface.counts) & surface.valid & surface.usable
+    is_small = is_small & (surface.mean(is_small) <= 2 * LARGEST_CLUSTER)  # else the object has no main body
+    if not torch.compiler.is_compiling() and not is_small.any():
+        return is_small, is_small
     # A part of the object was sampled like the rest of it: as densely, and on as smooth a surface.
-    spacing = np.bincount(labels, surface.spacings) / sizes / np.median(surface.spacings[~small])
-    roughness = np.bincount(labels, surface.gaps) / sizes / spacing
-    unlike = ((spacing < 0.8) | (spacing > 1.35) | (roughness > max(0.1, 1.1 * surface.gaps[~small].mean())))[labels]
-    return small & unlike, small & ~unlike
+    spacing = (
+        surface.totals(labels, surface.spacings) / sizes / quantile(surface.spacings, 0.5, surface.valid & ~is_small)
+    )
+    roughness = surface.totals(labels, surface.gaps) / sizes / spacing
+    is_unlike = (
+        (spacing < 0.8) | (spacing > 1.35) | (roughness > (1.1 * surface.mean(surface.gaps, ~is_small)).clamp(min=0.1))
+    )
+    return is_small & is_unlike, is_small & ~is_unlike
 
 
 def stray_select(points: AnyClouds, *, evidence: float = CONTAMINATION, doubtful: bool = True) -> Any:
@@ -93,10 +111,12 @@ def stray_select(points: AnyClouds, *, evidence: float = CONTAMINATION, doubtful
     points go that are both sparse and nearly certain, which suits a scan that is to be kept.
     """
     form, evidence = read_clouds(points), check_real(evidence, "evidence")
-    return form.per_point(select(lambda surface: find_strays(surface, evidence, doubtful), form.clouds))
+    surface = Surface.of(form.clouds)
+    return form.per_point(~surface.per_point(find_strays(surface, evidence, doubtful)))
 
 
 def attached_select(points: AnyClouds) -> Any:
     """The keep mask (B,N) without small detached clusters that are denser, sparser or thicker than the object."""
     form = read_clouds(points)
-    return form.per_point(select(lambda surface: find_detached(surface)[0], form.clouds))
+    surface = Surface.of(form.clouds)
+    return form.per_point(~surface.per_point(find_detached(surface)[0]))

@@ -143,7 +143,9 @@ class Run:
         is_loss = isinstance(tree, Mapping) and list(tree) == ["loss"]
         return tree["loss"] if is_loss else labelled_scores(self.runner.read(tree, given, clouds))
 
-    def _loss_and_accuracy(self, output: Output, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    def loss_and_accuracy(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        if isinstance(output := self._output(inputs.clouds), Tensor):
+            return output, output * torch.nan
         scores, labels = output.log_probs, labels_of(output.clouds, output.is_per_point)
         check_labels(labels, scores.shape[-1])
         smoothing, accuracy = self.recipe.label_smoothing, _hits(scores, labels).float().mean()
@@ -154,10 +156,7 @@ class Run:
         return functional.cross_entropy(scores, targets, label_smoothing=smoothing), accuracy
 
     def _step(self, inputs: Inputs) -> Tensor:
-        output = self._output(inputs.clouds)
-        loss, accuracy = (
-            (output, output * torch.nan) if isinstance(output, Tensor) else self._loss_and_accuracy(output, inputs)
-        )
+        loss, accuracy = self.loss_and_accuracy(inputs)
         self.optimizer.zero_grad()
         (loss / self.world.size).backward()
         self.world.sum_(weight.grad for weight in self.trained.values() if weight.grad is not None)

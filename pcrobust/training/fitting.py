@@ -9,13 +9,17 @@ from torch import nn
 
 from pcrobust._adapter.conventions import discover
 from pcrobust._adapter.modes import Model
+from pcrobust._adapter.runner import Runner
+from pcrobust._core.calls import dense
 from pcrobust._core.checks import check_int, check_real
 from pcrobust._core.seeds import resolve_seed, seeded_globals
 from pcrobust._core.storage import PathLike
-from pcrobust.data.batches import as_dataset, batches, class_names, with_labels_for
+from pcrobust.data.batches import as_dataset, batches, class_names, unlabelled, with_labels_for
+from pcrobust.repairs.restorer import Restorer
 from pcrobust.training.augmentation import scale_and_shift
 from pcrobust.training.checkpoint import Checkpoint
 from pcrobust.training.epochs import Augmentation, History, Recipe, Run
+from pcrobust.training.restoring import RestorerRun
 
 
 def fit(
@@ -32,6 +36,7 @@ def fit(
     select: bool = False,
     mixed_precision: bool = False,
     validation: Any = None,
+    critic: Model | None = None,
     checkpoint: PathLike | None = None,
     callback: Callable[[dict[str, float]], Any] | None = None,
     progress: bool = True,
@@ -49,6 +54,8 @@ def fit(
         select: train on the points that refocusing keeps, so that `defend(model, "refocus")` sees familiar clouds.
         mixed_precision: run the model in bfloat16.
         validation: more data, whose accuracy is recorded after each epoch.
+        critic: for a `Restorer`, whose `data` needs no labels: a model that should answer the same for a restored
+            cloud as for the clean one. It is not changed.
         checkpoint: a file that is replaced after each epoch. If it exists, training resumes from it exactly, or
             refuses it as another run's.
         callback: called with each epoch's record, which it may add to.
@@ -59,6 +66,10 @@ def fit(
         raise ValueError(
             "fit cannot train through a defense or under inference_mode; pass the model itself, with select=True"
         )
+    if is_restorer := isinstance(model, Restorer):
+        data = unlabelled(data)
+    if (validation if is_restorer else critic) is not None:
+        raise ValueError("critic only serves a Restorer, and validation only a model with labels")
     data, epochs = as_dataset(data), check_int(epochs, "epochs")
     validation = None if validation is None else as_dataset(validation)
     recipe = Recipe(
@@ -74,12 +85,15 @@ def fit(
     with seeded_globals(0):
         example = next(batches(data, 1))
     with _in_float32(model):
-        classes = len(class_names(data))
-        runner = discover(model, example, channels_first, forward, classes=classes)
-        with torch.no_grad():
-            output = runner.run(example)
-        data, validation = with_labels_for(output, data), with_labels_for(output, validation)
-        run = Run(runner, recipe, resolve_seed(seed), augment, data, validation)
+        classes, settings = len(class_names(data)), (recipe, resolve_seed(seed), augment)
+        if is_restorer:
+            judge = None if critic is None else discover(critic, example, channels_first, forward, classes=classes)
+            run: Run = RestorerRun(judge, Runner(model, dense()), *settings, data, None)
+        else:
+            runner = discover(model, example, channels_first, forward, classes=classes)
+            with torch.no_grad():
+                output = runner.run(example)
+            run = Run(runner, *settings, with_labels_for(output, data), with_labels_for(output, validation))
         record_file = None if checkpoint is None else Checkpoint(checkpoint, run)
         if record_file and record_file.path.exists():
             record_file.resume(any_seed=seed is None)

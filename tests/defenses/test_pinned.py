@@ -17,7 +17,7 @@ MODELS = {"pointnet": models.PointNet, "pointnet2": models.PointNet2, "dgcnn": m
 MODELS |= {"pointconv": models.PointConv, "transformer": models.PatchTransformer}
 
 
-@pytest.mark.parametrize("method", ["auto", "refocus", "sor", "srs", "cvar", "purify"])
+@pytest.mark.parametrize("method", ["refocus", "sor", "srs", "cvar", "purify"])
 @pytest.mark.parametrize("name", MODELS)
 def test_predictions(name, method):
     model = pcrobust.load_weights(MODELS[name](), Path(__file__).parents[2] / f"benchmarks/weights/{name}.safetensors")

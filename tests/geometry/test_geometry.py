@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 import pcrobust
 from pcrobust import Clouds
 from pcrobust._core.clouds import take
-from pcrobust.geometry import graph, sampling
-from pcrobust.geometry.surface import Surface
+from pcrobust.geometry import graph, planes, sampling
 from pcrobust.testing import clouds
 
 BACKENDS = ["numba", "torch", pytest.param("keops", marks=pytest.mark.skipif(sys.platform == "win32", reason="KeOps"))]
@@ -181,15 +180,18 @@ def test_awkward_graphs_label_every_point(cloud):
     assert pcrobust.graph_wavelets(cloud).isfinite().all() and pcrobust.graph_wavelet_segments(cloud).any(0).all()
 
 
+@pytest.mark.parametrize("has_kernels", [True, False])
 @given(clouds(min_points=48, max_batch=1))
-def test_local_planes(points):
-    surface = Surface(points[0])
-    patches = np.concatenate([surface.xyz[:, None], surface.xyz[surface.neighbors]], 1)
+def test_local_planes(monkeypatch, has_kernels, points):
+    monkeypatch.setattr(planes, "has_kernels", lambda values: has_kernels)
+    xyz, neighbors = points[0].numpy(), pcrobust.knn(points, 16).indices
+    _, normals, found = (part[0].numpy() for part in planes.local_planes(points, neighbors))
+    patches = np.concatenate([xyz[:, None], xyz[neighbors[0]]], 1)
     centred = patches - patches.mean(1, keepdims=True)
     spreads = np.linalg.svd(centred, compute_uv=False)[:, ::-1] / np.sqrt(17)
     tolerance = 0.08 * spreads[:, 2:]  # Newton's method is slow at a double root, as on a line
-    assert (np.abs(surface.planes.spreads - spreads) <= tolerance).all()
-    assert (np.einsum("nki,ni->nk", centred, surface.planes.normals).std(1) <= spreads[:, 0] + tolerance[:, 0]).all()
+    assert (np.abs(found - spreads) <= tolerance).all()
+    assert (np.einsum("nki,ni->nk", centred, normals).std(1) <= spreads[:, 0] + tolerance[:, 0]).all()
 
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=4))

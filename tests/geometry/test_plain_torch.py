@@ -8,6 +8,7 @@ import torch
 from awkward import Last
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import pcrobust
 from pcrobust.corruptions.catalogue import ON_HOST
@@ -20,6 +21,8 @@ FUNCTIONS = {
     "graph_wavelets": pcrobust.graph_wavelets,
     "ball_segments": pcrobust.ball_segments,
     "voxel_segments": pcrobust.voxel_segments,
+    "stray_select": pcrobust.stray_select,
+    "attached_select": pcrobust.attached_select,
     "sor_select": pcrobust.sor_select,
     "srs_select": functools.partial(pcrobust.srs_select, seed=0),
     "refocus_select": functools.partial(pcrobust.refocus_select, MODEL),
@@ -36,7 +39,10 @@ def without_kernels():
             "geometry.sampling",
             "geometry.graph",
             "geometry.segments",
+            "geometry.planes",
+            "geometry.surface",
             "corruptions.point_hashes",
+            "repairs.restorer",
         ):
             patch.setattr(f"pcrobust.{module}.has_kernels", lambda values: False)
         yield
@@ -64,3 +70,22 @@ def test_corruptions_without_kernels(name, shapes):
 def test_corruptions_make_nothing_on_the_default_device(name, shapes):
     with without_kernels(), torch.device("meta"):
         assert pcrobust.corrupt(shapes[0][:2], name, 4, seed=0).is_cpu
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.count += 1
+        return function(*args, **(kwargs or {}))
+
+
+def test_the_default_launches_no_more_for_a_larger_batch(trained, shapes):
+    kinds = ("floor", "rotate", "add_global", "heading")
+    some = torch.cat([pcrobust.corrupt(shapes[0][4:5, :300], kind, 4, seed=0)[:, -300:] for kind in kinds])
+    robust, counts = pcrobust.defend(trained), []
+    for copies in (1, 1, 4):
+        with without_kernels(), torch.no_grad(), Operations() as operations:
+            robust(some.repeat(copies, 1, 1))
+        counts.append(operations.count)
+    assert 1000 < counts[2] <= 1.02 * counts[1]

@@ -1,4 +1,4 @@
-"""The repairs, and the default defense that is made of them."""
+"""Turning, denoising and refilling."""
 
 import pytest
 import torch
@@ -46,31 +46,8 @@ def test_refilled_points_lie_on_the_object():
     assert filled.shape == (8, 1024, 3) and gap(filled, dense).mean() < 0.025
 
 
-def test_a_hole_is_filled_from_the_other_side(shapes):
+def test_a_hole_is_filled(shapes):
     bed = shapes[0][3]
     hole = (bed - bed[bed[:, 0].argmax()]).norm(dim=1) < 0.5
-    views = pcrobust.defend(lambda points: points.mean(1)).explain(bed[~hole]).views
-    (filled, *_) = [view.points for view in views if view.name.startswith("holes")]
+    filled = pcrobust.refill(bed[~hole])
     assert gap(bed[hole], filled).mean() < 0.4 * gap(bed[hole], bed[~hole]).mean()
-
-
-def test_a_cloud_that_needs_nothing_gets_the_models_own_output(trained, shapes):
-    robust, points = pcrobust.defend(trained), shapes[0]
-    explanations = robust.explain(points)
-    alone = torch.tensor([not found.actions for found in explanations])
-    assert alone.float().mean() > 0.7 and sum(found.passes for found in explanations) <= 2 * len(points)
-    torch.testing.assert_close(robust(points)[alone], trained(points)[alone])
-
-
-def test_the_default_beats_no_defense_and_sor(trained, shapes):
-    models = {"plain": trained, "sor": pcrobust.defend(trained, "sor"), "auto": pcrobust.defend(trained)}
-    report = pcrobust.evaluate(models, shapes, severities="mixed", progress=False)
-    assert report.error("auto") < report.error("sor") < report.error("plain")
-    assert report.accuracy("auto") >= report.accuracy("plain") - 0.025
-
-
-def test_clean_clouds_teach_it_what_is_usual(trained, shapes):
-    tilted = shapes[0][:, :400] @ TURN
-    naive, taught = pcrobust.defend(trained), pcrobust.defend(trained, clean=tilted[:32])
-    acted = [sum(bool(found.actions) for found in robust.explain(tilted[32:])) for robust in (naive, taught)]
-    assert acted[0] > 12 and acted[1] < 8

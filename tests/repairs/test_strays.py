@@ -11,8 +11,6 @@ import pcrobust
 from pcrobust.geometry.surface import Surface
 from pcrobust.geometry.transforms import rotation
 from pcrobust.repairs import strays
-from pcrobust.repairs._stray_kernels import agreement
-from pcrobust.repairs.stray_features import find_clues
 from pcrobust.testing import clouds
 
 
@@ -21,34 +19,16 @@ def gap(points, surface):
 
 
 def scores_of(points):
-    surface = Surface(points)
-    return strays.stray_scores(surface)[surface.inverse]
+    surface = Surface(pcrobust.Clouds.of(points[None]))
+    return surface.per_point(strays.stray_scores(surface))[0]
 
 
-@given(points=clouds())
-def test_the_kernels_are_the_plain_network(points):
-    surface, weights = Surface(torch.cat([points[0], torch.randn(70, 3)])), strays._weights()
-    states = np.maximum(find_clues(surface) @ weights["first"].astype(float) + weights["first_bias"], 0)
-    for local, whole, bias in zip(weights["local"], weights["whole"], weights["local_bias"]):
-        heard = states[surface.neighbors]
-        joined = np.hstack([states, heard[:, :4].mean(1), heard[:, 4:].mean(1)])
-        states = states + np.maximum(joined @ local + states.mean(0) @ whole + bias, 0)
-    expected = states @ weights["last"] + weights["last_bias"] + strays.EVEN_ODDS
-    near = surface.spacings < 8 * surface.smooth(surface.spacings)
-    np.testing.assert_allclose(strays.stray_scores(surface)[near], expected[near], atol=2e-3)
-
-
-@given(points=clouds())
-def test_agreement_is_its_definition(points):
-    surface = Surface(torch.cat([points[0], torch.randn(20, 3)]))
-    xyz, listed, (centres, normals, _) = surface.xyz, surface.neighbors, surface.small_planes
-    expected = [
-        np.abs(((xyz[:, None] - centres[listed]) * normals[listed]).sum(2)).mean(1),
-        np.abs((normals[:, None] * normals[listed]).sum(2)).mean(1),
-        (listed[listed] == np.arange(len(xyz))[:, None, None]).any(2).mean(1),
-        np.bincount(listed.ravel(), minlength=len(xyz)) / 16,
-    ]
-    np.testing.assert_allclose(agreement(xyz, listed, centres, normals), expected, atol=1e-9)
+def test_noisy_padding_is_not_taken_for_the_object(shapes):
+    padded = torch.cat([shapes[0][:8, :400], torch.zeros(8, 624, 3)], 1)
+    for severity in (1, 3, 5):
+        assert (
+            pcrobust.stray_select(pcrobust.corrupt(padded, "jitter", severity, seed=0))[:, :400].float().mean() > 0.95
+        )
 
 
 def test_scores_ignore_rotation(shapes):
@@ -119,5 +99,8 @@ def test_a_detached_cluster_goes_but_a_separate_part_stays(shapes):
 @given(clouds(min_points=1, max_batch=1), st.integers(0, 3))
 def test_a_surface_holds_the_distinct_points_in_order(points, decimals):
     cloud = points[0, :, :3].numpy().round(decimals)
-    surface, (xyz, rows) = Surface(cloud), np.unique(cloud, axis=0, return_index=True)
-    assert np.array_equal(surface.rows, rows) and np.array_equal(xyz[surface.inverse], cloud)
+    surface = Surface(pcrobust.Clouds.of(torch.from_numpy(cloud)[None]))
+    xyz, places = np.unique(cloud + 0, axis=0, return_inverse=True)
+    assert np.array_equal(cloud[surface.clouds.rows[surface.valid].numpy()], xyz) and np.array_equal(
+        surface.places[0], places
+    )

@@ -57,32 +57,3 @@ def fit_planes(xyz: ndarray, neighbors: ndarray, k: int) -> tuple[ndarray, ndarr
         for axis, part in enumerate((low, middle, 1 - low - middle)):
             spreads[i, axis] = np.sqrt(part * trace * share)
     return centres, normals, spreads
-
-
-@kernel
-def plane_gaps(xyz: ndarray, neighbors: ndarray, centres: ndarray, normals: ndarray, spreads: ndarray) -> ndarray:
-    """For each point, the least of its distance to a neighbour's plane plus that plane's own thickness."""
-    gaps = np.empty(len(xyz))
-    for i in range(len(xyz)):
-        gap = np.inf
-        for rank in range(neighbors.shape[1]):
-            j, height = np.uint64(neighbors[i, rank]), 0.0
-            for axis in range(3):
-                height += (xyz[i, axis] - centres[j, axis]) * normals[j, axis]
-            gap = min(gap, abs(height) + spreads[j, 0])
-        gaps[i] = gap
-    return gaps
-
-
-@kernel
-def direction_density(compass: ndarray, directions: ndarray, weights: ndarray) -> ndarray:
-    """At each column of `compass` (3,D), Σ weight·cos⁶⁴ of the angle to each direction: a bump about 10° wide."""
-    density = np.zeros(compass.shape[1], np.float32)
-    for i in range(len(directions)):
-        x, y, z, weight = directions[i, 0], directions[i, 1], directions[i, 2], weights[i]
-        for j in range(len(density)):
-            bump = max(abs(x * compass[0, j] + y * compass[1, j] + z * compass[2, j]), np.float32(0.75))  # no denormals
-            for _ in range(6):
-                bump *= bump
-            density[j] += weight * bump
-    return density
