@@ -36,7 +36,7 @@ SUITE = {
 }
 
 
-def dense_agreement(model, data):
+def dense_agreement(model, data, count):
     """Clouds of 8,192 points have no labels here: resampled meshes and scans, and generated furniture."""
     files = [*sorted((data / "files").glob("*.off")), *sorted((data / "modelnet40_normal_resampled").glob("*/*.txt"))]
     scans = [
@@ -44,7 +44,7 @@ def dense_agreement(model, data):
         for f in files
     ]
     clouds = torch.cat(
-        [torch.stack([torch.from_numpy(scan) for scan in scans]), pcrobust.make_shapes(200, size=8192, seed=0)[0]]
+        [torch.stack([torch.from_numpy(scan) for scan in scans]), pcrobust.make_shapes(count, size=8192, seed=0)[0]]
     )
     with torch.no_grad():
         plain, defended = (
@@ -70,7 +70,8 @@ def run(name, args):
         z_model = lambda points: model(points @ z_up.T.to(points))  # noqa: E731
         z_models = {"plain": z_model, "auto": pcrobust.defend(z_model)}
         z_report = pcrobust.evaluate(z_models, (test[0] @ z_up, test[1]), {}, batch_size=common.BATCH)
-        extra = {"z_up": z_report.difference("auto", "plain", "clean"), "dense": dense_agreement(model, args.data)}
+        dense = dense_agreement(model, args.data, args.clouds // 10)
+        extra = {"z_up": z_report.difference("auto", "plain", "clean"), "dense": dense}
     report = pcrobust.evaluate(models, test, suite, batch_size=common.BATCH)
     common.save_result(f"harm/{label}", extra, report)
     print(label, report, extra, sep="\n")

@@ -132,13 +132,18 @@ def defenses(data):
     pcrobust.fit(wide, common.modelnet(data, "train", 1024), epochs=1, progress=False, seed=0)  # so its votes are real
     models = {"PointNet, 1,024 channels": wide.eval(), **{name: common.trained(name) for name in ("pointnet", "dgcnn")}}
     for batch in (32, 1):
-        points = real_clouds(data, batch, 1024)
+        clean = real_clouds(data, batch, 1024)
+        scans = pcrobust.corrupt(clean, "single_view", 3, seed=0)
         for name, model in models.items():
-            for method in ("refocus", "auto"):
-                robust = pcrobust.defend(model, method)
+            for method, kind, points in (
+                ("refocus", "clean", clean),
+                ("auto", "clean", clean),
+                ("auto", "scans", scans),
+            ):
+                robust, label = pcrobust.defend(model, method), f"{method}, {kind}: {name}"
                 with torch.no_grad():
                     plain = {"plain": lambda m=model, p=points: m(p)}
-                    compare(f"defend, {method}: {name}", f"{batch} × 1,024", lambda r=robust, p=points: r(p), plain)
+                    compare(label, f"{batch} × 1,024", lambda r=robust, p=points: r(p), plain)
 
 
 def corruptions(data):
@@ -185,6 +190,7 @@ def scaling(data):
             "attached_select",
             "align_pose",
             "denoise",
+            "restore",
             "prepare",
         )
     ]

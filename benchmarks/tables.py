@@ -7,15 +7,17 @@ import numpy as np
 from triggers import DECIDING
 
 import pcrobust
+from pcrobust.corruptions.scans import KEPT_OUT, SEEN
 from pcrobust.evaluation.notations import markdown
 
 NAMES = {
-    "pointnet": "PointNet",
+    "pointnet": "PointNet†",
     "pointnet2": "PointNet++",
     "dgcnn": "DGCNN",
     "pointconv": "PointConv",
-    "transformer": "Transformer",
+    "transformer": "Transformer†",
     "learning3d": "learning3d PointNet",
+    "densepoint": "DensePoint",
 }
 
 
@@ -112,6 +114,49 @@ def clean_and_passes():
         yield [name, change(result["report"].difference("auto", "plain")), *passes]
 
 
+def both(report, kind="clean"):
+    return " / ".join(percent(report.accuracy(model, kind)) for model in ("plain", "auto"))
+
+
+def won_back(report, kinds):
+    plain, auto = (np.mean([report.error(model, kind) for kind in kinds]) for model in ("plain", "auto"))
+    return (plain - auto) / (plain - report.error("plain", "clean"))
+
+
+def scans():
+    yield [
+        "Accuracy: plain / defended",
+        "Clouds",
+        "Clean",
+        "Simulated scans",
+        "Won back",
+        "On seen kinds",
+        "On kinds kept out",
+        "Real LiDAR",
+        "Real RGB-D",
+    ]
+    lidar, crops = reports("scans/{}-lsood"), reports("scans/{}-sunrgbd_objects")
+    for name, report in reports("scans/{}-test").items():
+        shares = [f"{won_back(report, kinds):.0%}" for kinds in (report.corruptions, SEEN, KEPT_OUT)]
+        yield [
+            name,
+            f"{report.clouds:,}",
+            both(report),
+            both(report, None),
+            *shares,
+            both(lidar[name]),
+            both(crops[name]),
+        ]
+
+
+def single_cloud_attacks():
+    yield ["Accuracy", "Clouds", "Attack", "Plain", "SOR", "Defended", "Defended − SOR"]
+    for attack in ("pgd", "added"):
+        for name, report in reports("scans/{}-" + attack).items():
+            cells = [percent(report.accuracy(model)) for model in report.models]
+            yield [name, str(report.clouds), attack, *cells, change(report.difference("sor", "auto", "clean"))]
+
+
 def harm():
     yield from changes("harm/{}")
     found = results("harm/{}").values()
@@ -121,15 +166,15 @@ def harm():
 
 def harm_with_own_models():
     yield ["Data, with a PointNet trained on it", "Clouds", "Accuracy: plain", "Defended", "Change in error"]
-    for name, report in reports("harm/pointnet-{}", ["turned", "bimnet"]).items():
+    for name, report in reports("harm/pointnet-{}", ["turned", "bimnet", "lsood"]).items():
         kind = report.conditions[-1]
-        accuracies = (percent(report.accuracy(model, kind)) for model in report.models)
-        yield [
-            "bimnet10" if name == "bimnet" else kind,
-            str(report.clouds),
-            *accuracies,
-            change(report.difference("auto", "plain", kind)),
-        ]
+        for model in report.models[1:]:
+            yield [
+                {"bimnet": "bimnet10", "lsood": "LSOOD"}.get(name, kind) + model.removeprefix("auto"),
+                str(report.clouds),
+                *(percent(report.accuracy(own, kind)) for own in ("plain", model)),
+                change(report.difference(model, "plain", kind)),
+            ]
 
 
 def segmentation():
@@ -148,7 +193,8 @@ def trigger_peers(name):
 def triggers():
     yield ["Model", "Defense", "clean", *DECIDING, "mean"]
     for name, ours in reports("triggers/{}-ours").items():
-        for model, report in (trigger_peers(name) | dict.fromkeys(ours.models, ours)).items():
+        auto = {"auto": reports("triggers/{}-auto")[name]}
+        for model, report in (trigger_peers(name) | dict.fromkeys(ours.models, ours) | auto).items():
             yield [
                 name * (model == "plain"),
                 model,
@@ -174,7 +220,6 @@ def trigger_summary():
         )
         losses = {kind: ours.difference("purify", "plain", kind, against="clean") for kind in (*DECIDING, None)}
         worst, detached = max(DECIDING, key=losses.get), [kind for kind in DECIDING if kind != "central"]
-        plain, auto = (np.mean([ours.error(model, kind) for kind in detached]) for model in ("plain", "auto"))
         yield [
             name,
             f"{percent(clean.accuracy('plain'))} / {percent(clean.accuracy('purify'))} on {clean.clouds:,}",
@@ -182,7 +227,7 @@ def trigger_summary():
             f"{change(losses[worst])} ({worst})",
             f"{100 * peers[peer].excess_error(peer, 'plain'):+.1f} ({peer})",
             f"{passes['clean']:.1f} / {np.mean([passes[kind] for kind in DECIDING]):.1f}",
-            f"{(plain - auto) / (plain - ours.error('plain', 'clean')):.0%}",
+            f"{won_back(reports('triggers/{}-auto')[name], detached):.0%}",
         ]
 
 
@@ -202,7 +247,7 @@ def transfer():
 
 
 def further():
-    yield ["", "plain", "purify", "auto"]
+    yield ["", "plain", "purify"]
     yield from accuracies(common.load_result("triggers/pointnet-further")["report"])
     for name, report in reports("triggers/pointnet-{}-backdoor", ["pba", "cba"]).items():
         yield from accuracies(report, {"pba": "PointPBA-I", "cba": "PointCBA"}[name] + " model: ")

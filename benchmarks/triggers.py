@@ -80,9 +80,10 @@ def score(name, part, args):
         defenses = peers(model, part == "multistep")
     elif part == "ablations":
         defenses = {key: pcrobust.defend(model, "purify", clean=clean, **value) for key, value in ABLATIONS.items()}
+    elif part == "auto":
+        defenses = {"auto": pcrobust.defend(model)}
     else:
         defenses = {"purify": pcrobust.defend(model, "purify", clean=clean)}
-        defenses |= {} if part in ("clean", "transfer") else {"auto": pcrobust.defend(model)}
     test = common.modelnet(args.data, "test", count)
     report = common.evaluate(f"triggers-{name}-{part}", {"plain": model, **defenses}, test, suite, batch_size=150)
     passes = {}
@@ -95,7 +96,7 @@ def score(name, part, args):
 
 
 JOBS = [
-    *(f"{name}:{part}" for part in ("peers", "multistep", "ours", "clean", "transfer") for name in MODELS),
+    *(f"{name}:{part}" for part in ("peers", "multistep", "ours", "auto", "clean", "transfer") for name in MODELS),
     *("pointnet:further", "pointnet:ablations", "pointnet-pba:backdoor", "pointnet-cba:backdoor"),
 ]
 

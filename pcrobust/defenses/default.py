@@ -67,7 +67,7 @@ class Auto:
         upright = turned(clouds, pose.rotations, is_turned)
         if context.record:
             context.record.turn(clouds, is_turned, pose)
-        is_damaged = shipped(clouds.points.device).damage_odds(upright) > limits.damage
+        is_damaged = is_usable & (shipped(clouds.points.device).damage_odds(upright) > limits.damage)
 
         prior = torch.where(is_damaged, UNRESTORED, 1.0)
         hesitates = asked.ask("main", upright, prior) & is_usable

@@ -59,7 +59,7 @@ def nearest(
         after_self = (places == ranks(order)[..., None]).cumsum(-1)[..., :k] > 0
         places = torch.where(after_self, places[..., 1:], places[..., :k])
     indices = order.gather(1, places.flatten(1)).view_as(places)
-    return Neighbors(distances_to(xyz, targets, indices).cummax(-1).values, indices)
+    return Neighbors(distances_to(xyz, targets, indices).sort().values, indices)
 
 
 def _ragged_tree_search(xyz: np.ndarray, k: int, queries: np.ndarray | None, sizes: list[int]) -> Neighbors:

@@ -17,7 +17,8 @@ def canonical_order(points: Tensor, valid: Tensor | None = None) -> Tensor:
 
 def refine(order: Tensor, keys: Tensor) -> Tensor:
     """Sort by ascending `keys`, and leave their ties in the given `order`."""
-    return order.gather(-1, keys.gather(-1, order).argsort(dim=-1, stable=True))
+    keys = keys.gather(-1, order)  # ONNX has only the plain sort, which is stable there
+    return order.gather(-1, keys.argsort(-1) if torch.compiler.is_compiling() else keys.argsort(dim=-1, stable=True))
 
 
 def shuffled_order(clouds: Clouds, seed: int) -> Tensor:

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from pcrobust._core.clouds import Clouds, take
+from pcrobust._core.clouds import Clouds, marked, take
 from pcrobust._core.threads import has_kernels
 from pcrobust.geometry.graph import components
 from pcrobust.geometry.neighbors import nearest
@@ -66,17 +66,31 @@ class Surface:
         self.centre = torch.stack([quantile(column, 0.5, self.valid) for column in xyz.unbind(2)], 2)
         self.scale = quantile((xyz - self.centre).abs().amax(2), 0.5, self.valid).clamp(min=1e-30)[..., None]
         self.xyz = ((xyz - self.centre) / self.scale).clamp(-1e12, 1e12).float()
-        self.clouds, self.usable = replace(own, points=self.xyz), self.counts >= FEWEST_POINTS
+        self.clouds = replace(own, points=self.xyz)
         self.graph = nearest(self.xyz, NEIGHBORS, lengths=own.lengths)
         self.neighbors, self.distances = self.graph.indices, self.graph.distances.clamp(1e-12, 1e12)
         self.spacings = self.distances[..., :8].mean(2)
         self.spacing = quantile(self.spacings, 0.5, self.valid)
         self.findings: dict[Callable[..., Any], Any] = {}
+        self.usable = (self.counts >= FEWEST_POINTS) & ~self._is_padding()
 
     @classmethod
     def of(cls, clouds: Clouds) -> "Surface":
         """Steps that follow each other, and leave the clouds as they are, share one."""
         return _known.get(clouds) or _known.setdefault(clouds, cls(clouds))
+
+    def _is_padding(self) -> Tensor:
+        """Whether most points are a round, solid speck that thins outwards, as noisy zeros are.
+
+        The object around it looks like strays. It could also be just that, around a bush, so all is left alone.
+        """
+        radii = dot(self.xyz, self.xyz).sqrt()
+        core = (radii < 3) & self.valid
+        variances = torch.cat([self.mean(column.square(), core) for column in self.xyz.unbind(2)], 1)
+        is_round = variances.amin(1, True) > 0.5 * variances.amax(1, True)
+        thins_out = variances.sum(1, True) > 1.12 * self.mean(radii, core).square()  # 1.18 if normal, 1.07 if even
+        is_speck = is_round & thins_out & (self.counts - core.sum(1, True) >= FEWEST_POINTS)
+        return is_speck & (self.mean(self.planes.thickness, core) > 0.55) if marked(is_speck) else is_speck
 
     def per_point(self, values: Tensor) -> Tensor:
         """From the distinct points to all of the given ones."""

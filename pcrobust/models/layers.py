@@ -35,7 +35,7 @@ def head(features: int, hidden: int, num_classes: int) -> nn.Sequential:
 
 def max_pool(features: Tensor) -> Tensor:
     """The maximum over the rows of (...,M,channels). On the CPU, `amax` is several times slower to differentiate."""
-    if not has_kernels(features):
+    if not (has_kernels(features) and features.requires_grad):
         return features.amax(-2)
     maps = features.flatten(0, -3)[:, :, None].permute(0, 3, 1, 2)
     return nn.functional.adaptive_max_pool2d(maps, 1).view(*features.shape[:-2], features.shape[-1])

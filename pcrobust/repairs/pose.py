@@ -10,6 +10,7 @@ from torch import Tensor
 
 from pcrobust._core.checks import check_real
 from pcrobust._core.clouds import Clouds, marked, take
+from pcrobust._core.threads import has_kernels
 from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.planes import adjugate, dot, smallest_axis
 from pcrobust.geometry.surface import Surface
@@ -102,7 +103,7 @@ def _profile_entropy(xyz: Tensor, shares: Tensor) -> Tensor:
 def _search(centred: Tensor, shares: Tensor, directions: Tensor, weights: Tensor) -> Pose:
     """The better of the two best rotations of a grid, each refined, or none."""
     frames, prior, compass, axes = (torch.from_numpy(part).to(centred.device) for part in _grid())
-    step = 2 if centred.is_cpu else len(centred)  # to stay in cache
+    step = 2 if has_kernels(centred) else len(centred)  # to stay in cache
     density = torch.cat([_density(*part, compass) for part in zip(directions.split(step), weights.split(step))])
     scores = (density + 0.003).sqrt()[:, axes].sum(2) * prior
     first = frames[scores.argmax(1)]

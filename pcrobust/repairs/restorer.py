@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from pcrobust._core.clouds import Clouds, in_order
 from pcrobust._core.threads import has_kernels
@@ -76,7 +76,7 @@ class Restorer(Network):
         standard, centre, scale = self._standard(drawn)
         with torch.autocast(drawn.points.device.type, enabled=False):
             findings = self.examine(standard, self.glance(standard)[0])
-            keep, missing = (findings.foreign < FOREIGN) & drawn.valid, findings.missing.detach().clamp(0, 0.9)
+            keep, missing = (findings.foreign < FOREIGN) & drawn.valid, findings.missing.detach().clamp(0.0, 0.9)
             moved, places = self.assemble(standard.points, findings, keep, missing)
         # A new point takes its other channels from the nearest one that belongs.
         is_new, kept = places >= drawn.size, standard.renumbered().select(keep)
@@ -84,9 +84,7 @@ class Restorer(Network):
         restored, repeated = drawn.take(torch.where(is_new, closest, places)), drawn.padded(SIZE)
         is_usable = drawn.counts[:, None] >= FEWEST_POINTS
         points = torch.where(is_usable[..., None], with_xyz(restored.points, moved * scale + centre), repeated.points)
-        rows = torch.where(is_usable, restored.rows, repeated.rows).masked_fill(
-            torch.where(is_usable, is_new, ~repeated.valid), -1
-        )
+        rows = torch.where(is_usable, restored.rows.where(~is_new, -1), repeated.rows.where(repeated.valid, -1))
         order = torch.where(rows < 0, 2**40 + torch.arange(SIZE, device=rows.device), rows).argsort(1)
         restored = replace(restored, points=points, rows=rows).take(order)
         return Restoration(restored, missing.float(), drawn.rows.masked_fill(keep | ~drawn.valid, -1))
@@ -107,8 +105,8 @@ def _draws(clouds: Clouds) -> Iterator[tuple[range, Clouds]]:
 
 @functools.cache
 def shipped(device: torch.device) -> Restorer:
-    with torch.inference_mode(False), _disable_current_modes():  # real weights, even if an export asks first
-        return Restorer().to(device).requires_grad_(False).eval()
+    with ThreadPoolExecutor(1) as pool:  # a new thread is outside of the caller's inference mode or export
+        return pool.submit(lambda: Restorer().to(device).requires_grad_(False).eval()).result()
 
 
 def restore(points: AnyClouds) -> Any:

@@ -41,7 +41,7 @@ class _LocalShape(nn.Module):
 
     def __init__(self, flags: int = 0) -> None:
         super().__init__()
-        self.edge = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 48))
+        self.edge = nn.Sequential(nn.Linear(8, 32), nn.ReLU(inplace=True), nn.Linear(32, 48))
         self.out = nn.Sequential(
             nn.Linear(155 + flags, 2 * _POINT_WIDTH), nn.GELU(), nn.Linear(2 * _POINT_WIDTH, _POINT_WIDTH)
         )

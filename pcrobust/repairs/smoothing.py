@@ -3,7 +3,7 @@
 from typing import Any
 
 from pcrobust._core.checks import check_real
-from pcrobust._core.clouds import take
+from pcrobust._core.clouds import marked, take
 from pcrobust.geometry.forms import AnyClouds, read_clouds
 from pcrobust.geometry.surface import Surface, quantile
 from pcrobust.geometry.transforms import with_xyz
@@ -20,10 +20,10 @@ def denoise(points: AnyClouds, *, evidence: float = NOISE) -> Any:
     clouds, surface = form.clouds, Surface.of(form.clouds)
     # The smoothest quarter of a cloud decides: noise spares no part, whereas fine detail does.
     is_noisy = (quantile(surface.gaps, 0.25, surface.valid) > evidence) & surface.usable
+    if not marked(is_noisy):
+        return form.edited(clouds)
     heights, normals = surface.heights(surface.planes)
-    weights = take(
-        (surface.planes.thickness + 0.02) ** -2, surface.neighbors
-    )  # the flattest count most, which keeps edges
+    weights = take((surface.planes.thickness + 0.02) ** -2, surface.neighbors)  # flat ones count most, to keep edges
     shifts = -((weights * heights / weights.sum(2, keepdim=True))[..., None] * normals).sum(2) * is_noisy[..., None]
     moved = clouds.xyz + (surface.per_point(shifts) * surface.scale).to(clouds.xyz)
     return form.edited(clouds.with_points(with_xyz(clouds.points, moved)))

@@ -48,6 +48,6 @@ def stray_features(surface: Surface) -> Tensor:
         (radii / quantile(radii, 0.9, surface.valid) + 0.2).log() * 2,
         # How finely the object is sampled.
         ((surface.spacing / radius).log() + 2).clamp(-1.5, 1.5).expand_as(reach),
-        (surface.counts / 1024).log().clamp(-2, 1.5).expand_as(reach),
+        (surface.counts / 1024).log().clamp(-2.0, 1.5).expand_as(reach),
     ]
     return torch.stack(features, 1).nan_to_num(0).clamp(-5, 5).mT

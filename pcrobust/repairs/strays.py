@@ -20,7 +20,6 @@ _CONCEIVABLE, _POSSIBLE, _DOUBTFUL, _CERTAIN = 3.0, 6.5, 7.3, 10.0
 _REMOTE = 8  # times its neighbours' own spacing
 _LARGEST_CRUMB = 0.03
 _NEAREST = 4
-_BLOB = 0.5  # the thickness from which points are no surface
 
 
 @functools.cache
@@ -69,15 +68,7 @@ def find_strays(surface: Surface, evidence: float = CONTAMINATION, doubtful: boo
         strays = scores > torch.where(is_loose, _CONCEIVABLE, _DOUBTFUL).maximum(median)
     else:  # whatever is dense may be a real part
         strays = (scores > _CERTAIN) & (surface.spacings > 2 * surface.spacing)
-    return strays & is_contaminated & ~_leaves_a_speck(surface, strays)
-
-
-def _leaves_a_speck(surface: Surface, strays: Tensor) -> Tensor:
-    """Noisy padding is a small, dense blob, beside which the whole object looks like strays."""
-    is_small = 3 * surface.mean(surface.xyz.abs().amax(2), ~strays) < surface.mean(surface.xyz.abs().amax(2), strays)
-    return (
-        is_small & (surface.mean(strays) > LARGEST_CLUSTER) & (surface.mean(surface.planes.thickness, ~strays) > _BLOB)
-    )
+    return strays & is_contaminated
 
 
 def may_be_strays(surface: Surface, points: Tensor) -> Tensor:

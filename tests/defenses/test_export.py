@@ -10,7 +10,7 @@ import pcrobust
 def test_export_and_onnx(trained, shapes, tmp_path):
     robust, clean = pcrobust.defend(trained).eval(), shapes[0][:4]
     program = torch.export.export(robust, (clean,))
-    torch.onnx.export(program, f=tmp_path / "robust.onnx")
+    torch.onnx.export(program, f=tmp_path / "robust.onnx", optimize=False)
     session = onnxruntime.InferenceSession(tmp_path / "robust.onnx")
     damaged = [pcrobust.corrupt(clean, kind, 4, seed=0)[:, -1024:] for kind in ("floor", "rotate", "add_global")]
     for points in (clean, *damaged):

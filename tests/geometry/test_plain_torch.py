@@ -43,6 +43,7 @@ def without_kernels():
             "geometry.surface",
             "corruptions.point_hashes",
             "repairs.restorer",
+            "repairs.pose",
         ):
             patch.setattr(f"pcrobust.{module}.has_kernels", lambda values: False)
         yield
@@ -80,10 +81,11 @@ class Operations(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_the_default_launches_no_more_for_a_larger_batch(trained, shapes):
+def test_the_default_launches_no_more_for_a_larger_batch(shapes, monkeypatch):
+    monkeypatch.setattr("pcrobust.geometry.neighbors._PAIRS_A_CHUNK", {"cpu": 2**27})  # as on a GPU
     kinds = ("floor", "rotate", "add_global", "heading")
     some = torch.cat([pcrobust.corrupt(shapes[0][4:5, :300], kind, 4, seed=0)[:, -300:] for kind in kinds])
-    robust, counts = pcrobust.defend(trained), []
+    robust, counts = pcrobust.defend(lambda points: 3 * points.amax(1)), []
     for copies in (1, 1, 4):
         with without_kernels(), torch.no_grad(), Operations() as operations:
             robust(some.repeat(copies, 1, 1))

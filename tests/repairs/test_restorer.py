@@ -30,11 +30,11 @@ def test_it_works_in_the_clouds_own_frame(shapes):
     assert gap((pcrobust.restore(scan * 7 + origin) - origin) / 7, pcrobust.restore(scan)) < 0.005
 
 
-def test_a_floor_goes_and_a_hidden_side_comes_back(shapes):
+def test_a_floor_goes_and_a_hole_is_filled(shapes):
     whole = shapes[0][:8]
     floor = (torch.rand(8, 300, 3) * 2 - 1) * torch.tensor([1, 0, 1]) + whole.amin(1, True) * torch.tensor([0, 1, 0])
-    front = torch.stack([cloud[cloud[:, 2].argsort()[:650]] for cloud in whole])
-    scan = torch.cat([front, floor], 1)
+    holed = torch.stack([cloud[(cloud - cloud[0]).norm(dim=1).argsort()[250:]] for cloud in whole])
+    scan = torch.cat([holed, floor], 1)
     restored = pcrobust.restore(scan)
     assert gap(restored, whole) < 0.4 * gap(scan, whole) and gap(whole, restored) < 0.8 * gap(whole, scan)
 
