@@ -12,15 +12,17 @@ DOCS = common.HERE.parent / "docs"
 
 def before_and_after():
     """For each corruption, the first generated shape that the demo's model gets wrong and the defense gets right."""
-    model, (points, labels) = pcrobust.demo_model(), pcrobust.make_shapes(640, seed=5)
+    model, (points, labels) = pcrobust.demo_model(), pcrobust.make_shapes(240, seed=5)
     figure, axes = plt.subplots(2, 4, figsize=(10, 5), subplot_kw={"projection": "3d"}, layout="constrained")
-    for (before, after), name in zip(axes.T, ("add_global", "add_local", "rotate", "dropout_local")):
+    for (before, after), name in zip(axes.T, ("single_view", "floor", "add_local", "rotate")):
         clouds = pcrobust.corrupt(points, name, 5, seed=1)
         plain, robust = model(clouds).argmax(1), pcrobust.defend(model)
         wrong = (plain != labels).nonzero()[:, 0].tolist()
         index = next(row for row in wrong if robust(clouds[row]).argmax() == labels[row])
         found = robust.explain(clouds[index])
-        pcrobust.plot_selection(clouds[index], found.keep, ax=before, title=f"{name}\nplain: {CLASSES[plain[index]]}")
+        pcrobust.plot_selection(
+            clouds[index], found.keep & ~found.foreign, ax=before, title=f"{name}\nplain: {CLASSES[plain[index]]}"
+        )
         before.get_legend().remove()
         weightiest = max(found.views, key=lambda view: view.weight)
         pcrobust.plot_cloud(weightiest.points, ax=after, title=f"defended: {CLASSES[found.prediction]}")

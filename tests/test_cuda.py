@@ -35,6 +35,7 @@ def test_knn(backend):
                 "align_pose",
                 "denoise",
                 "refill",
+                "restore",
                 "prepare",
                 "graph_wavelet_segments",
             ]

@@ -38,6 +38,8 @@ MODEL_FREE = {
             "align_pose",
             "denoise",
             "refill",
+            "restore",
+            "damage",
             "prepare",
             "scale_and_shift",
             "pointwolf",

@@ -66,7 +66,7 @@ def evaluate(
         models: a model, or a mapping of names to models.
         data: a Dataset or DataLoader of (points, label), (points, class, parts), `Data` objects or dicts; a pair
             (points, labels); or a folder for `load_dataset`.
-        suite: `"modelnet-c"`, `"modelnet40-c"`, `"scanobjectnn-c"`, or a mapping of names to triggers, corruption
+        suite: `"modelnet-c"`, `"modelnet40-c"`, `"scans"`, or a mapping of names to triggers, corruption
             names or functions of a channels-last batch. By default, an official folder's own, or else ModelNet-C.
         severities: every cloud is scored at each of these. With `"mixed"` it is scored at one, in turn.
         limit: use only so many clouds, drawn evenly where the data can be indexed.
