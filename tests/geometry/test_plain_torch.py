@@ -83,6 +83,7 @@ class Operations(TorchDispatchMode):
 
 def test_the_default_launches_no_more_for_a_larger_batch(shapes, monkeypatch):
     monkeypatch.setattr("pcrobust.geometry.neighbors._PAIRS_A_CHUNK", {"cpu": 2**27})  # as on a GPU
+    monkeypatch.setattr("pcrobust._adapter.runner._POINTS_A_CPU_CALL", 2**20)
     kinds = ("floor", "rotate", "add_global", "heading")
     some = torch.cat([pcrobust.corrupt(shapes[0][4:5, :300], kind, 4, seed=0)[:, -300:] for kind in kinds])
     robust, counts = pcrobust.defend(lambda points: 3 * points.amax(1)), []
