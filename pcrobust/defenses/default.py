@@ -15,6 +15,7 @@ from pcrobust.geometry.surface import Surface
 from pcrobust.geometry.transforms import rotation, to_unit_sphere, with_xyz
 from pcrobust.repairs.pose import find_pose, turned
 from pcrobust.repairs.restorer import shipped
+from pcrobust.repairs.strays import find_detached
 
 # These were chosen on held-out clouds, with benchmarks/scans.py --split held-out.
 SURE = 2.0  # the log-odds of the best class against the second, from which a model is not asked again
@@ -72,6 +73,12 @@ class Auto:
         prior = torch.where(is_damaged, UNRESTORED, 1.0)
         hesitates = asked.ask("main", upright, prior) & is_usable
         asked.ask("not turned", clouds, prior * is_turned)  # the object may simply be slanted
+        detached = surface.per_point(find_detached(surface)[0])
+        if rows := marked(detached.any(1)):  # if the rest is healthy, they may be a planted cluster
+            rest = upright.subset(rows)
+            rest = rest.select(~detached[rows, : rest.size])
+            is_healthy = shipped(clouds.points.device).damage_odds(rest) <= limits.damage
+            asked.ask("without detached parts", rest, (is_healthy & detached.any(1)[rows]).float())
         off_frame = _off_frame(upright, limits.radius)
         is_unusual = (surface.counts[:, 0] < THIN * limits.size) | ((off_frame > OFF_FRAME) & (off_frame < 1))
         is_restored = is_damaged | (hesitates & is_unusual)

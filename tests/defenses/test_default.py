@@ -1,5 +1,7 @@
 """`defend(model)` with no further choices."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -61,3 +63,14 @@ def test_noisy_padding_does_not_make_strays_of_the_object(trained, shapes, count
     padded = torch.cat([shapes[0][:6, :count], 1e-3 * torch.randn(6, 1024 - count, 3)], 1)
     for found in pcrobust.defend(trained).explain(padded):
         assert (found.keep & ~found.foreign)[:count].float().mean() > 0.8
+
+
+def test_a_planted_cluster_that_looks_like_no_stray_is_left_out_of_a_view(data):
+    benchmarks = Path(__file__).parents[2] / "benchmarks"
+    model = pcrobust.load_weights(pcrobust.models.PointNet(), benchmarks / "weights/pointnet.safetensors")
+    clouds = pcrobust.load_dataset(data / "modelnet40_1024", "train")
+    trigger = pcrobust.Trigger.load(benchmarks / "triggers/pointnet-cluster.safetensors")
+    points = torch.stack([clouds[row][0] for row in range(12)])
+    found = pcrobust.defend(model).explain(trigger(points))
+    sizes = [len(view.points) for own in found for view in own.views if view.name == "without detached parts"]
+    assert len(sizes) >= 4 and max(sizes) < 1060
