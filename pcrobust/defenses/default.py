@@ -17,7 +17,7 @@ from pcrobust.repairs.pose import find_pose, turned
 from pcrobust.repairs.restorer import shipped
 from pcrobust.repairs.strays import find_detached
 
-# These were chosen on held-out clouds, with benchmarks/scans.py --split held-out.
+# The first four lines were chosen on held-out clouds. Score a change with benchmarks/scans.py --split held-out.
 SURE = 2.0  # the log-odds of the best class against the second, from which a model is not asked again
 UNRESTORED = 0.2  # the weight of a damaged cloud beside its restoration
 OTHER_HEADING, OTHER_HEADING_IF_TURNED = 0.1, 0.3  # most clouds face the right way, but one that was turned may not
